@@ -50,6 +50,9 @@ class Arrays:
         """The FP32 product, rounded on its own: never regrouped with a neighbouring product."""
         return a * b
 
+    def erf(self, x: Tensor) -> Tensor:
+        return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
     def permute(self, x: Tensor, *axes: int) -> Tensor:
         return x.transpose(axes)
 

@@ -13,9 +13,13 @@ from typing import Any, NamedTuple
 from tek_kernels import worker
 from tek_kernels.cache import cache_dir
 from tek_kernels.hardware import why_no_kernels
-from tek_kernels.plan import Launch, Plan
+from tek_kernels.plan import Array, Launch, Plan, map_bundle
 
-_TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int32": "i32", "uint8": "u8"}
+_TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int64": "i64", "int32": "i32"}
+_TRITON_TYPES |= {"uint8": "u8", "bool": "u8"}
+
+#: The name of the memory in which a kernel builds its TMA descriptors. Runners supply it, as they do a plan's scratch.
+DESCRIPTORS = "descriptors"
 
 
 class Variant(NamedTuple):
@@ -27,6 +31,8 @@ class Variant(NamedTuple):
     types: tuple[tuple[str, str], ...]
     divisible: frozenset[str]
     constants: tuple[tuple[str, Any], ...]
+    bundles: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Any], ...]
 
 
 class Binary(NamedTuple):
@@ -39,6 +45,7 @@ class Binary(NamedTuple):
     shared: int
     ptx: str
     cubin: bytes
+    scratch: int  # bytes of `DESCRIPTORS` for each program; if any, that is the last parameter
 
 
 class Resources(NamedTuple):
@@ -51,9 +58,10 @@ def variant_of(plan: Plan, launch: Launch, arch: int) -> Variant:
     arrays = plan.arrays
     types = {name: "*" + _TRITON_TYPES[arrays[name].dtype] for name in launch.pointers}
     divisible = frozenset(types).difference(launch.unaligned).union(launch.multiples)
-    types |= dict.fromkeys(launch.sizes, "i32")
-    constants = tuple(launch.constants.items())
-    return Variant(launch.kernel, arch, launch.warps, tuple(sorted(types.items())), divisible, constants)
+    types |= {name: kind for name, (kind, _) in launch.numbers.items()}
+    options = {"num_stages": launch.stages, "enable_fp_fusion": launch.fused, "maxnreg": launch.registers}
+    rest = (tuple(mapping.items()) for mapping in (launch.constants, launch.bundles, options))
+    return Variant(launch.kernel, arch, launch.warps, tuple(sorted(types.items())), divisible, *rest)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,29 +76,38 @@ def compile_plan(plan: Plan, arch: int) -> tuple[Binary, ...]:
     return tuple(compile_variant(variant_of(plan, launch, arch)) for launch in plan.launches)
 
 
+def descriptor_memory(plan: Plan, binaries: tuple[Binary, ...]) -> dict[str, Array]:
+    """The `DESCRIPTORS` array that serves every launch, if one needs it."""
+    sizes = [launch.grid * binary.scratch for launch, binary in zip(plan.launches, binaries, strict=True)]
+    return {DESCRIPTORS: Array((max(sizes),), "uint8")} if any(sizes) else {}
+
+
 def _compile(variant: Variant) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     kernel, types, constants = pkgutil.resolve_name(variant.kernel), dict(variant.types), dict(variant.constants)
-    names = kernel.arg_names
+    bundles, names = dict(variant.bundles), {}
+    arguments = tuple(bundles.get(name, name) for name in kernel.arg_names)
+    map_bundle(lambda name, path: names.setdefault(path, name), arguments)
+    signature = map_bundle(lambda name, _: types.get(name, "constexpr"), arguments)
     source = ASTSource(
         kernel,
-        signature={name: types.get(name, "constexpr") for name in names},
-        constexprs={name: constants.get(name) for name in names if name not in types},
-        attrs={(index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if name in variant.divisible},
+        signature=dict(zip(kernel.arg_names, signature, strict=True)),
+        constexprs={path: constants.get(name) for path, name in names.items() if name not in types},
+        attrs={path: [["tt.divisibility", 16]] for path, name in names.items() if name in variant.divisible},
     )
-    # A fused multiply-add rounds once where the references round twice.
-    options = {"num_warps": variant.warps, "enable_fp_fusion": False}
+    options = {"num_warps": variant.warps, **dict(variant.options)}
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache_dir())
         compiled = triton.compile(source, target=GPUTarget("cuda", variant.arch, 32), options=options)
-    if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
-        raise RuntimeError(f"{variant.kernel} needs Triton's scratch memory, which no runner provides")
-    ptx, parameters = compiled.asm["ptx"], tuple(name for name in names if name in types)
+    if compiled.metadata.profile_scratch_size:
+        raise RuntimeError(f"{variant.kernel} needs memory for Triton's profiler, which no runner provides")
+    ptx, shared, scratch = compiled.asm["ptx"], compiled.metadata.shared, compiled.metadata.global_scratch_size
+    parameters = (*(name for name in names.values() if name in types), *[DESCRIPTORS] * bool(scratch))
     hidden = ptx[ptx.index(".entry") :].partition(")")[0].count(".param") - len(parameters)
-    return Binary(compiled.name, parameters, hidden, variant.warps, compiled.metadata.shared, ptx, compiled.kernel)
+    return Binary(compiled.name, parameters, hidden, variant.warps, shared, ptx, compiled.kernel, scratch)
 
 
 def inspect_binary(binary: Binary, flag: str) -> str:

@@ -37,7 +37,8 @@ class Launch:
     A kernel's parameters are named after the plan's arrays, and come in the order reads, updates, writes (XLA hands
     buffers over so). One that is named nowhere here is the constant None. Pointers are aligned to 16 bytes unless
     `unaligned` names them. `sizes` are 32-bit run-time arguments: their values never cause a compilation, only
-    whether `multiples` declares them divisible by 16.
+    whether `multiples` declares them divisible by 16. `scalars` are FP32 run-time arguments, and `strides` 64-bit ones.
+    A parameter in `bundles` is a tuple, named or nested, of the arguments and constants whose names it holds.
     """
 
     kernel: str  # "module:function", so that planning never imports Triton
@@ -50,10 +51,30 @@ class Launch:
     constants: Mapping[str, Any]
     multiples: tuple[str, ...] = ()
     unaligned: tuple[str, ...] = ()
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    strides: Mapping[str, int] = field(default_factory=dict)
+    bundles: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    stages: int = 3  # of the software pipeline of each loop
+    fused: bool = False  # allow fused multiply-adds, which round once where the references round twice
+    registers: int | None = None  # a cap for each thread, so that more programs run at once
 
     @property
     def pointers(self) -> tuple[str, ...]:
         return self.reads + self.updates + self.writes
+
+    @property
+    def numbers(self) -> dict[str, tuple[str, float]]:
+        """The run-time arguments that are not pointers, each with its type as Triton spells it."""
+        kinds = {"i32": self.sizes, "i64": self.strides, "fp32": self.scalars}
+        return {name: (kind, value) for kind, values in kinds.items() for name, value in values.items()}
+
+
+def map_bundle(function: Callable[[Any, tuple[int, ...]], Any], bundle: Any, path: tuple[int, ...] = ()) -> Any:
+    """The bundle with `function(name, indices)` in place of each name."""
+    if not isinstance(bundle, tuple):
+        return function(bundle, path)
+    parts = [map_bundle(function, part, (*path, index)) for index, part in enumerate(bundle)]
+    return getattr(bundle, "_make", tuple)(parts)
 
 
 @dataclass(frozen=True)
@@ -61,7 +82,8 @@ class Plan:
     """The launches of one op on one set of shapes, in order, and the arrays that they use.
 
     An op's result holds its `outputs`, each written in full, and the new value of every input in `updated`.
-    `zeroed` names the outputs and scratch arrays that must hold zeros before the first launch.
+    `zeroed` names the outputs and scratch arrays that must hold zeros before the first launch. `strides` has those,
+    in elements, of inputs that are views.
     """
 
     inputs: Mapping[str, Array]
@@ -70,6 +92,7 @@ class Plan:
     scratch: Mapping[str, Array] = field(default_factory=dict)
     zeroed: tuple[str, ...] = ()
     updated: tuple[str, ...] = ()
+    strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def arrays(self) -> dict[str, Array]:

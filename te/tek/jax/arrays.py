@@ -39,6 +39,9 @@ class JaxArrays(Arrays):
         a, b = lax.optimization_barrier((a, b))
         return lax.optimization_barrier(a * b)
 
+    def erf(self, x: Tensor) -> Tensor:
+        return lax.erf(x)
+
     def put(self, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         return x.at[index].set(values)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tek.jax.private import gpu_triton
-from tek_kernels.compiler import Binary, compile_plan
+from tek_kernels.compiler import DESCRIPTORS, Binary, compile_plan, descriptor_memory
 from tek_kernels.hardware import why_no_kernels
 from tek_kernels.plan import Launch, Plan
 
@@ -41,9 +41,10 @@ def why_no_launch(plan: Plan, arch: int) -> str:
 
 def _descriptor(launch: Launch, binary: Binary, arch: int, cleared: Mapping[str, int]) -> bytes:
     """`cleared` gives the bytes that the handler zeroes in an array before the launch."""
+    numbers = {name: (float(x) if kind == "fp32" else int(x), kind) for name, (kind, x) in launch.numbers.items()}
     parameters = [
-        gpu_triton.create_scalar_parameter(int(launch.sizes[name]), "i32")
-        if name in launch.sizes
+        gpu_triton.create_scalar_parameter(*numbers[name])
+        if name in numbers
         else gpu_triton.create_array_parameter(cleared.get(name, 0), 0 if name in launch.unaligned else 16)
         for name in binary.parameters
     ]
@@ -60,12 +61,14 @@ def launch_plan(plan: Plan, arch: int, inputs: Mapping[str, jax.Array]) -> dict[
     with the arrays that the launch creates; those that alias an operand come last, and reach no pointer.
 
     Arrays that start as zeros are cleared by the handler. Passed as operands, two of them would be one constant, and
-    inside a loop XLA then gives them one buffer.
+    inside a loop XLA then gives them one buffer. The memory for TMA descriptors is one more result, in the place of the
+    first null pointer that the handler appends: so XLA allocates it, whatever the version of JAX.
     """
-    shapes = {name: jax.ShapeDtypeStruct(*array) for name, array in plan.arrays.items()}
+    binaries = compile_plan(plan, arch)
+    shapes = {name: jax.ShapeDtypeStruct(*x) for name, x in (plan.arrays | descriptor_memory(plan, binaries)).items()}
     values = dict(inputs)
-    for launch, binary in zip(plan.launches, compile_plan(plan, arch), strict=True):
-        pointers = [name for name in binary.parameters if name not in launch.sizes]
+    for launch, binary in zip(plan.launches, binaries, strict=True):
+        pointers = [name for name in binary.parameters if name not in launch.numbers]
         count = max((index + 1 for index, name in enumerate(pointers) if name in values), default=0)
         operands, created = pointers[:count], pointers[count:]
         aliased = [name for name in operands if name not in launch.reads]
@@ -80,4 +83,5 @@ def launch_plan(plan: Plan, arch: int, inputs: Mapping[str, jax.Array]) -> dict[
         descriptor = _descriptor(launch, binary, arch, cleared)
         with jax.named_scope(binary.name):
             values.update(zip(results, call(*arguments, opaque=descriptor), strict=True))
-    return values
+        values.pop(DESCRIPTORS, None)
+    return {name: jnp.zeros(*array) for name, array in plan.outputs.items() if name not in values} | values

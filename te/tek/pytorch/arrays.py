@@ -30,6 +30,9 @@ class TorchArrays(Arrays):
     def astype(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(self.dtype(dtype))
 
+    def erf(self, x: Tensor) -> Tensor:
+        return x.erf()
+
     def permute(self, x: Tensor, *axes: int) -> Tensor:
         return x.permute(axes)
 

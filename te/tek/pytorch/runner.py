@@ -13,7 +13,7 @@ from tek.pytorch.device import allocator, arch_of, current_index, dense, raw_str
 from tek.pytorch.packing import Pack
 from tek_kernels import choices, host
 from tek_kernels.arrays import NUMPY
-from tek_kernels.compiler import compile_plan
+from tek_kernels.compiler import compile_plan, descriptor_memory
 from tek_kernels.hardware import why_no_kernels
 from tek_kernels.plan import Array, Op
 
@@ -72,18 +72,19 @@ class Program:
 
     def _prepare_launches(self, arch: int) -> None:
         """Resolve each array to (which tensor, offset), counting inputs, then results, then one block of scratch."""
-        plan, scratch = self.plan, Pack(self.plan.scratch)
+        plan, binaries = self.plan, compile_plan(self.plan, arch)
+        scratch = Pack({**plan.scratch, **descriptor_memory(plan, binaries)})
         places: dict[str, tuple[int, int]] = {}
         for index, name in enumerate((*plan.inputs, *self.results)):
             offsets = self._packs[name].offsets if name in self._packs else {name: 0}
             places |= {part: (index, offset) for part, offset in offsets.items()}
         places |= {name: (-1, offset) for name, offset in scratch.offsets.items()}
-        self._scratch = allocator((scratch.nbytes,), torch.uint8, self.device) if plan.scratch else None
+        self._scratch = allocator((scratch.nbytes,), torch.uint8, self.device) if scratch.arrays else None
         self._index = self.device.index
         self._zeroed = [(*places[name], plan.arrays[name].nbytes) for name in plan.zeroed]
         self._launches = []
-        for launch, binary in zip(plan.launches, compile_plan(plan, arch), strict=True):
-            kernel = driver.Kernel(binary, launch.grid, launch.sizes, self._index)
+        for launch, binary in zip(plan.launches, binaries, strict=True):
+            kernel = driver.Kernel(binary, launch, self._index)
             self._launches.append((kernel.launch, [places[name] for name in kernel.pointers]))
 
     def _launch(self, *inputs: Tensor) -> list[Tensor]:

@@ -4,13 +4,14 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 
 from tek_kernels.compiler import Binary
+from tek_kernels.plan import Launch
 
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _STREAM_OFFSET, _CONFIG_BYTES = 32, 56  # of CUlaunchConfig
+_PACKING = {"i32": "i", "i64": "q", "fp32": "f"}
 
 
 @functools.cache
@@ -58,14 +59,15 @@ def zero(address: int, nbytes: int, stream: int, device: int) -> None:
 class Kernel:
     """A binary with its grid and sizes filled in. One buffer holds the launch configuration and then the arguments."""
 
-    def __init__(self, binary: Binary, grid: int, sizes: Mapping[str, int], device: int) -> None:
+    def __init__(self, binary: Binary, launch: Launch, device: int) -> None:
+        sizes = launch.numbers
         self.pointers = [name for name in binary.parameters if name not in sizes]
         self._name, self._device, self._lock = binary.name, device, threading.Lock()
         offsets = {name: _CONFIG_BYTES + 8 * index for index, name in enumerate((*self.pointers, *sizes, None))}
         self._buffer = (c_uint64 * (offsets[None] // 8 + 1))()
-        struct.pack_into("7I", self._buffer, 0, grid, 1, 1, 32 * binary.warps, 1, 1, binary.shared)
-        for name, size in sizes.items():
-            struct.pack_into("i", self._buffer, offsets[name], size)
+        struct.pack_into("7I", self._buffer, 0, launch.grid, 1, 1, 32 * binary.warps, 1, 1, binary.shared)
+        for name, (kind, size) in sizes.items():
+            struct.pack_into(_PACKING[kind], self._buffer, offsets[name], size)
         order = (*binary.parameters, *[None] * binary.hidden)
         parameters = (c_void_p * len(order))(*(ctypes.addressof(self._buffer) + offsets[name] for name in order))
         self._write = struct.Struct(f"Q{_CONFIG_BYTES - _STREAM_OFFSET - 8}x{len(self.pointers)}Q").pack_into
