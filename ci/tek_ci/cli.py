@@ -49,8 +49,19 @@ def build_parser() -> argparse.ArgumentParser:
     validate.add_argument(
         "-k", dest="keyword", default="", metavar="EXPR", help="run only the checks that match, as in pytest"
     )
+    _add_bench_options(add_command("bench", "time tek beside other libraries, with kernel times, launches and memory"))
     add_command("doctor", "show the GPU, the libraries loaded, which recipes are native, and what to fix")
     return parser
+
+
+def _add_bench_options(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument("--against", default="", metavar="PEERS", help="any of te, torchao and torch, with commas")
+    bench.add_argument(
+        "-k", dest="keyword", default="", metavar="EXPR", help="run only the cases that match, as in pytest"
+    )
+    bench.add_argument("--suite", choices=("quick", "full"), default="full", help="how much to run (default: full)")
+    bench.add_argument("--rounds", type=int, default=7, metavar="N", help="how often each side is timed (default: 7)")
+    bench.add_argument("--warm", action="store_true", help="time nothing: compile the cases, on several cores")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,15 +17,16 @@ LOG_INTERVAL_SECONDS = 15.0
 _LOG_WIDTH = 160
 
 
-def show(renderable: RenderableType) -> None:
+def show(renderable: RenderableType, *, stderr: bool = False) -> None:
     """Print with no padding at the ends of lines, and without failing where the locale is ASCII."""
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else _LOG_WIDTH)
+    stream = sys.stderr if stderr else sys.stdout
+    console = Console(file=stream, highlight=False, width=None if stream.isatty() else _LOG_WIDTH)
     with console.capture() as capture:
         console.print(renderable)
     text = "\n".join(line.rstrip() for line in capture.get().splitlines())
     if not console.encoding.startswith("utf"):
         text = text.replace("≥", ">=").replace("≤", "<=").encode("ascii", "backslashreplace").decode()
-    print(text, flush=True)
+    print(text, file=stream, flush=True)
 
 
 @contextlib.contextmanager

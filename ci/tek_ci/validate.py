@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+import tek_perf
 from tek_ci.command import CommandError, Exit, print_json
 from tek_ci.console import progress, show
 from tek_validation import diagnosis, gpus, requirements, runner
@@ -20,11 +21,12 @@ EXITS = {Verdict.PASSED: Exit.HOLDS, Verdict.FAILED: Exit.FAILED, Verdict.INCONC
 TOOLS = {"pytest": "pytest", "xdist": "pytest-xdist", "pytest_benchmark": "pytest-benchmark"}
 
 
-def shipped_stages() -> list[Stage]:
-    import tek_perf
+def benchmark_stage() -> Stage:
+    return Stage("benchmarks", Path(tek_perf.__path__[0], "benchmarks"), "bench_*.py", timed=True)
 
-    benchmarks = Path(tek_perf.__path__[0], "benchmarks")
-    return [Stage("parity", runner.SUITES), Stage("benchmarks", benchmarks, "bench_*.py", timed=True)]
+
+def shipped_stages() -> list[Stage]:
+    return [Stage("parity", runner.SUITES), benchmark_stage()]
 
 
 def run(arguments: argparse.Namespace) -> Exit:
@@ -59,15 +61,20 @@ def _check_input(arguments: argparse.Namespace, stages: Sequence[Stage]) -> None
     except requirements.UnknownCheck as error:
         raise CommandError(str(error)) from None
     if installed_frontends():
-        if missing := [package for module, package in TOOLS.items() if not importlib.util.find_spec(module)]:
-            message = f"validation needs the packages of the `validate` extra: pip install {' '.join(missing)}"
-            raise CommandError(message, Exit.INCONCLUSIVE)
-        if arguments.keyword:
-            _check_keyword(arguments.keyword)
+        check_tools(arguments.keyword)
     try:
         files.prepare(arguments.out)
     except OSError as error:
         raise CommandError(_cannot_save(arguments.out, error) + " Choose another folder with --out.") from None
+
+
+def check_tools(keyword: str) -> None:
+    """Refuse to start pytest if it or a plugin is missing, or would not understand `keyword`."""
+    if missing := [package for module, package in TOOLS.items() if not importlib.util.find_spec(module)]:
+        message = f"validation needs the packages of the `validate` extra: pip install {' '.join(missing)}"
+        raise CommandError(message, Exit.INCONCLUSIVE)
+    if keyword:
+        _check_keyword(keyword)
 
 
 def _check_keyword(keyword: str) -> None:

@@ -21,6 +21,24 @@ class Work(NamedTuple):
         return (time.perf_counter() - start) / calls
 
 
+class Stopwatch:
+    """A timer for pytest-benchmark that moves only when told, so that it records times taken on the device."""
+
+    __name__ = "device_seconds"
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def advance(self, seconds: float) -> None:
+        self._seconds += seconds
+
+    def __call__(self) -> float:
+        return self._seconds
+
+
+STOPWATCH = Stopwatch()
+
+
 def in_turns(benchmark: Any, ours: Work, theirs: Work, calls: int, rounds: int = 15) -> tuple[float, float]:
     """The median seconds per step of each. pytest-benchmark records our rounds, each of which is `calls` steps."""
     for work in (ours, theirs):

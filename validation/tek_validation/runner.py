@@ -46,6 +46,8 @@ class Selection:
     suite: str = "quick"
     keyword: str = ""
     why_no_gpu: str = ""
+    options: tuple[str, ...] = ()
+    """More of pytest's arguments, such as those that a stage's conftest.py adds."""
 
 
 @dataclass
@@ -127,6 +129,7 @@ def _arguments(stage: Stage, selection: Selection) -> list[str]:
         f"--suite={selection.suite}",
         f"--tek-no-gpu={selection.why_no_gpu}",
         *([f"-k={selection.keyword}"] if selection.keyword else []),
+        *selection.options,
     ]
 
 

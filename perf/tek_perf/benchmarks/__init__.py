@@ -1,1 +1,12 @@
-"""What `tek validate` times. Each case runs in turns with its ceiling or its peer, and reports the ratio."""
+"""What `tek validate` and `tek bench` time. Each case runs in turns with its ceiling or peers, and reports ratios."""
+
+import pytest
+
+from tek_perf.timing import STOPWATCH
+
+#: The marks of a file whose cases take the `contest` fixture.
+CONTEST = [
+    pytest.mark.gpu,
+    pytest.mark.benchmark(timer=STOPWATCH),
+    pytest.mark.filterwarnings("error::tek_kernels.choices.SlowFallbackWarning"),
+]

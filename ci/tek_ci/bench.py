@@ -1,0 +1,92 @@
+"""`tek bench`: the benchmarks of `tek validate`, beside other libraries, with their kernels and memory."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from tek_ci import validate
+from tek_ci.command import CommandError, Exit, print_json
+from tek_ci.console import progress, show
+from tek_perf import peers, summary
+from tek_validation import gpus, runner
+from tek_validation.environment import installed_frontends
+from tek_validation.results import Check, Status
+from tek_validation.runner import Outcome, Selection, Stage
+
+#: A worker may hold several copies of the largest layer, and the activations of one.
+_GPU_MIB_PER_WORKER = 12 * 1024
+
+
+def run(arguments: argparse.Namespace) -> Exit:
+    against = _check_input(arguments)
+    driver = gpus.find_driver()
+    if not driver.gpus:
+        raise CommandError(f"benchmarks need a GPU: {driver.why_no_gpu}", Exit.INCONCLUSIVE)
+    options = (f"--tek-against={','.join(against)}", f"--tek-rounds={arguments.rounds}")
+    stage, selection = validate.benchmark_stage(), Selection(arguments.suite, arguments.keyword, options=options)
+    if arguments.warm:
+        checks = _warm(stage, selection, driver.gpus[0])
+    else:
+        checks = _time(stage, selection, lambda check: show(summary.render(check), stderr=arguments.json))
+    if arguments.json:
+        print_json(summary.document(checks, driver, against))
+    else:
+        show(summary.conclusion(checks, driver.gpus[0].name, warmed=arguments.warm))
+    statuses = {check.status for check in checks}
+    if Status.FAILED in statuses:
+        return Exit.FAILED
+    return Exit.HOLDS if statuses - {Status.NOT_RUN} else Exit.INCONCLUSIVE
+
+
+def _check_input(arguments: argparse.Namespace) -> list[str]:
+    """The peers asked for, once everything is known to be usable."""
+    against = list(dict.fromkeys(filter(None, map(str.strip, arguments.against.split(",")))))
+    if unknown := [name for name in against if name not in peers.NAMES]:
+        raise CommandError(f"--against names {unknown[0]!r}; accepted: any of {', '.join(peers.NAMES)}, with commas")
+    if arguments.rounds < 1:
+        raise CommandError(f"--rounds is {arguments.rounds}; accepted: 1 or more")
+    if not installed_frontends():
+        raise CommandError("benchmarks need PyTorch or JAX, and neither is installed", Exit.INCONCLUSIVE)
+    validate.check_tools(arguments.keyword)
+    return against
+
+
+def _warm(stage: Stage, selection: Selection, gpu: gpus.Gpu) -> list[Check]:
+    """Run the cases side by side. pytest-benchmark times nothing under xdist, so all that lasts is what compiled."""
+    selection = replace(selection, options=(*selection.options, "-p", "pytest_benchmark.plugin"))
+    workers = max(1, min(runner.worker_count(gpu), gpu.memory_mib // _GPU_MIB_PER_WORKER))
+    with progress("warming") as watch:
+        checks = runner.run_stage(replace(stage, timed=False), selection, workers, watch).checks
+    return [replace(check, speed=None) for check in checks]
+
+
+def _time(stage: Stage, selection: Selection, report: Callable[[Check], None]) -> list[Check]:
+    """Report each case as it ends. When one takes its process down, the rest go on in a new one."""
+    checks: list[Check] = []
+
+    def keep(check: Check) -> None:
+        checks.append(check)
+        report(check)
+
+    while lost := _time_in_one_process(stage, selection, keep):
+        print(f"tek: starting a new process for the {len(lost)} cases left", file=sys.stderr, flush=True)
+        selection = replace(selection, keyword=" or ".join(lost))
+    return checks
+
+
+def _time_in_one_process(stage: Stage, selection: Selection, report: Callable[[Check], None]) -> list[str]:
+    """Returns the ids of the cases that the process did not live to start, unless it started none."""
+    reported: set[str] = set()
+
+    def watch(outcome: Outcome, but: frozenset[str] = frozenset()) -> None:
+        for check in outcome.checks:
+            if check.id not in reported | but:
+                reported.add(check.id)
+                report(check)
+
+    outcome = runner.run_stage(stage, selection, watch=watch)
+    lost = [c.id for c in outcome.checks if c.status == Status.NOT_RUN and c.id not in reported]
+    lost = lost if len(lost) < len(outcome.collected) else []
+    watch(outcome, frozenset(lost))
+    return lost

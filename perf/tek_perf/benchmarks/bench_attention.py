@@ -1,0 +1,27 @@
+"""Causal attention, forward and backward."""
+
+import pytest
+
+from tek_perf import shapes
+from tek_perf.benchmarks import CONTEST
+from tek_validation.parity.catalogue import case
+
+pytestmark = CONTEST
+
+VARIANTS = ("plain", "thd", "window", "sink", "fp8")
+
+
+@pytest.mark.parametrize("variant", [case(name, name, quick=name == "plain") for name in VARIANTS])
+def test_module(contest, variant):
+    from tek_perf.steps import attention, on_both
+
+    def sides_of(variant):
+        return on_both(lambda te: attention.engine_step(te, shapes.ATTENTION, variant, contest.device))
+
+    sides, yardstick = sides_of(variant), "tek in BF16" if variant == "fp8" else "plain attention"
+    if variant == "plain":
+        yardstick = "torch flash"
+        sides[yardstick] = lambda: attention.sdpa_flash_step(shapes.ATTENTION, contest.device)
+    else:
+        sides[yardstick] = sides_of("plain")["tek"]
+    contest.run(f"attention {variant}", sides, fallback=yardstick)

@@ -1,0 +1,47 @@
+"""Norms, activations, RoPE and cross entropy: device time alone, against the bandwidth of a device copy."""
+
+import pytest
+
+from tek_perf import casts, shapes
+from tek_perf.benchmarks import CONTEST
+from tek_validation.parity.catalogue import case
+
+pytestmark = CONTEST
+
+DIRECTIONS = ("forward", "backward")
+
+
+def each(*names, quick=""):
+    return [case(name, name, quick=name == quick) for name in names]
+
+
+def against_copy(contest, sides):
+    from tek_perf.contest import COPY
+    from tek_perf.steps.kernels import copy_step
+
+    contest.run("kernel", {COPY: lambda: copy_step(casts.MATRIX.shape, contest.device)} | sides, kernel=True)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", each("RMSNorm", "LayerNorm", quick="RMSNorm"))
+def test_norm(contest, name, direction):
+    from tek_perf.steps import kernels, on_both
+
+    shape = casts.MATRIX.shape
+    against_copy(contest, on_both(lambda te: kernels.norm_step(te, name, shape, direction, contest.device)))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", each("bshd", "sbhd", "thd", quick="bshd"))
+def test_rope(contest, layout, direction):
+    from tek_perf.steps import kernels, on_both
+
+    against_copy(contest, on_both(lambda te: kernels.rope_step(te, layout, shapes.ROPE, direction, contest.device)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("direction", [*DIRECTIONS, "both"])
+def test_cross_entropy(contest, direction):
+    from tek_perf.steps import kernels, on_both
+
+    against_copy(contest, on_both(lambda te: kernels.cross_entropy_step(te, shapes.LOGITS, direction, contest.device)))

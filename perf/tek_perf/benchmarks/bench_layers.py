@@ -1,0 +1,27 @@
+"""A transformer layer's forward and backward pass, eager and with no CUDA graphs."""
+
+import pytest
+
+from tek_perf import shapes
+from tek_perf.benchmarks import CONTEST
+from tek_validation.parity.catalogue import case
+
+pytestmark = CONTEST
+
+QUICK = ("8b-delayed", "small-delayed")
+CASES = [f"{size}-{recipe}" for size in shapes.LAYERS for recipe in shapes.RECIPES]
+
+
+@pytest.mark.parametrize("name", [case(name, name, quick=name in QUICK) for name in CASES])
+def test_step(contest, name):
+    from tek_perf.steps import layers, on_both
+
+    size, recipe = name.split("-")
+    shape, device = shapes.LAYERS[size], contest.device
+    sides = on_both(lambda te: layers.engine_step(te, shape, shapes.RECIPES[recipe], device))
+    if recipe == "bf16":
+        sides["torch compiled"] = lambda: layers.torch_step(shape, device, compiled=True)
+    else:
+        sides["torchao"] = lambda: layers.torch_step(shape, device, compiled=True, float8=True)
+    sides["torch"] = lambda: layers.torch_step(shape, device)
+    contest.run(f"layer {name}", sides, fallback="torch")

@@ -1,0 +1,50 @@
+"""The sizes and recipes that contests use. Naming the cases needs no framework."""
+
+from typing import NamedTuple
+
+
+class Layer(NamedTuple):
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    sequence: int
+    batch: int
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+
+class Attention(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    sequence: int
+    batch: int
+    #: How many earlier tokens a sliding window shows.
+    window: int
+    #: The sequences of a packed batch, which has as many tokens as a plain one.
+    lengths: tuple[int, ...]
+
+
+LAYERS = {
+    "8b": Layer(4096, 14336, 32, 8, 4096, 2),
+    "1b": Layer(2048, 8192, 32, 8, 2048, 4),
+    "small": Layer(768, 2048, 12, 12, 1024, 4),
+}
+ATTENTION = Attention(32, 8, 128, 8192, 2, 1023, (8192, 4096, 2048, 1024, 600, 424))
+#: (batch, sequence, heads, head size): the 16384 x 8192 matrix of the other memory-bound kernels.
+ROPE = 4, 4096, 64, 128
+#: (batch, sequence, vocabulary)
+LOGITS = 2, 4096, 128256
+
+#: Each recipe's class, which has the same name in tek and in Transformer Engine.
+RECIPES = {
+    "bf16": "",
+    "delayed": "DelayedScaling",
+    "current": "Float8CurrentScaling",
+    "block": "Float8BlockScaling",
+    "mx": "MXFP8BlockScaling",
+    "nvfp4": "NVFP4BlockScaling",
+}

@@ -1,0 +1,98 @@
+"""What `tek bench` prints, for a terminal and as JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+import tek
+from tek_validation.gpus import Driver
+from tek_validation.reports.terminal import STYLES, literal
+from tek_validation.results import Check, Speed, Status, plain, tally
+
+FORMAT_VERSION = 1
+KINDS = ("gemm", "attention", "other")
+_HEADINGS = ("", "ms", "spread", "host ms", "GEMM", "attention", "the rest", "launches", "peak MiB")
+
+Side = Mapping[str, Any]
+
+
+def _ratios(check: Check) -> list[Speed]:
+    return [Speed.from_json(one) for one in check.facts.get("ratios", ())] or ([check.speed] if check.speed else [])
+
+
+def _totals(side: Side) -> dict[str, Any]:
+    kernels = side["kernels"]
+    by_kind = {kind: sum(kernel["total_ns"] for kernel in kernels if kernel["kind"] == kind) for kind in KINDS}
+    return {"kernel_ns": by_kind, "launches": sum(kernel["launches"] for kernel in kernels)}
+
+
+def _row(side: Side) -> list[str]:
+    totals, spread = _totals(side), (max(side["rounds"]) - min(side["rounds"])) / side["seconds"]
+    traced = [*(f"{ns / 1e6:.3f}" for ns in totals["kernel_ns"].values()), str(totals["launches"])]
+    timed = [f"{1e3 * side['seconds']:.3f}", f"{spread:.1%}", f"{1e3 * side['host_seconds']:.3f}"]
+    return [side["name"], *timed, *(traced if side["kernels"] else ["?"] * 4), f"{side['peak_bytes'] / 2**20:.0f}"]
+
+
+def render(check: Check) -> RenderableType:
+    """One case: its ratios, then a row for each side."""
+    lines: list[RenderableType] = []
+    for speed in _ratios(check):
+        lines.append(literal(str(speed), "bold yellow" if speed.missed else "green" if speed.goal else ""))
+    sides = check.facts.get("sides", ())
+    if timed := [side for side in sides if side["status"] == Status.PASSED]:
+        table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
+        for heading in _HEADINGS:
+            table.add_column(heading, justify="right" if heading else "left")
+        for side in timed:
+            table.add_row(*map(literal, _row(side)))
+        lines.append(table)
+    lines += [literal(f"{side['name']}: not run: {side['reason']}", "yellow") for side in sides if side not in timed]
+    if check.status != Status.PASSED:
+        lines.append(literal(f"{check.status}: {check.reason}", STYLES[check.status]))
+    return Group(literal(check.id, "bold"), Padding(Group(*lines), (0, 0, 0, 2)))
+
+
+def conclusion(checks: Sequence[Check], gpu: str, *, warmed: bool = False) -> RenderableType:
+    failures = [check for check in checks if check.status == Status.FAILED]
+    if not checks:
+        return Text("No case was selected.", "bold yellow")
+    if warmed:
+        count = sum(check.status not in (Status.FAILED, Status.NOT_RUN) for check in checks)
+        return Group(*map(render, failures), Text(f"{count} of {len(checks)} cases warmed.", "bold"))
+    aims = [(check.id, speed) for check in checks for speed in _ratios(check) if speed.goal]
+    missed = [literal(f"  missed: {name} {speed}", "yellow") for name, speed in aims if speed.missed]
+    counts = ", ".join(f"{count} {status}" for status, count in tally(checks).items() if count)
+    verdict = literal(f"{gpu}: {counts}; {len(aims) - len(missed)} of {len(aims)} targets met", "bold")
+    return Group(Text(), verdict, *missed, *(literal(f"  failed: {check.id}", "red") for check in failures))
+
+
+def _side_json(side: Side) -> dict[str, Any]:
+    rest = {key: value for key, value in side.items() if key != "kernels"}
+    return rest | _totals(side) if "kernels" in side else rest
+
+
+def document(checks: Sequence[Check], driver: Driver, against: Sequence[str]) -> dict[str, Any]:
+    cases = [
+        {
+            "id": check.id,
+            "status": check.status,
+            "reason": check.reason,
+            "detail": check.detail,
+            "ratios": [asdict(speed) | {"missed": speed.missed} for speed in _ratios(check)],
+            "sides": [_side_json(side) for side in check.facts.get("sides", ())],
+        }
+        for check in checks
+    ]
+    kernels = [
+        {"case": check.id, "side": side["name"], **kernel}
+        for check in checks
+        for side in check.facts.get("sides", ())
+        for kernel in side.get("kernels", ())
+    ]
+    machine = {"tek": tek.__version__, "gpu": driver.gpus[0].name, "driver": driver.version}
+    return plain({"format_version": FORMAT_VERSION, **machine, "against": against, "cases": cases, "kernels": kernels})

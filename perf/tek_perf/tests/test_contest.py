@@ -1,0 +1,133 @@
+"""Who runs, in which order, and what the ratios mean. The meter here reads each step's cost instead of a clock."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import tek.pytorch  # noqa: E402
+from tek_perf import contest, device, peers  # noqa: E402
+from tek_perf.contest import COPY, OURS, Contest  # noqa: E402
+from tek_perf.device import Meter, Step  # noqa: E402
+from tek_validation.evidence import Evidence  # noqa: E402
+from tek_validation.results import Speed  # noqa: E402
+
+
+class Benchmark:
+    disabled = False
+
+    def __init__(self):
+        self.extra_info = {}
+
+    def pedantic(self, target, rounds):
+        for _ in range(rounds):
+            target()
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The (name, head start) of each step that was timed."""
+    log = []
+
+    class Reading(Meter):
+        def seconds(self, step, calls, head_start=0.0):
+            name, seconds, _ = step.call(None)
+            log.append((name, head_start))
+            return seconds, 1e-3
+
+        def peak_bytes(self, step):
+            return step.call(None)[2]
+
+        def kernels(self, step):
+            return []
+
+    monkeypatch.setattr(contest, "Meter", Reading)
+    return log
+
+
+def side(name, seconds, peak=2**20, moved=0):
+    return {name: lambda: Step(lambda _: (name, seconds, peak), moved=moved)}
+
+
+def hold(case, builders, against=(), **options):
+    held = Contest(Benchmark(), Evidence(), torch.device("cpu"), 90, "NVIDIA H100", against, 3, profiled=True)
+    held.run(case, builders, **options)
+    ratios = {one["against"]: Speed.from_json(one) for one in held.evidence.facts["ratios"]}
+    return ratios, {one["name"]: one for one in held.evidence.facts["sides"]}, held.benchmark.extra_info
+
+
+def refuse():
+    raise AssertionError("Device compute capability 10.0 or higher required\nmore")
+
+
+def test_each_side_goes_first_in_turn(timed):
+    hold("any", side(OURS, 1) | side("te", 1) | side("torch", 1), ("te", "torch"))
+    assert [name for name, _ in timed[3:]] == [OURS, "te", "torch", "te", "torch", OURS, "torch", OURS, "te"]
+
+
+def test_speed_and_memory_are_held_to_their_targets(timed):
+    sides = side(OURS, 0.010, peak=7 * 2**20) | side("te", 0.011, peak=10 * 2**20) | side("torchao", 0.005)
+    ratios, _, headline = hold("layer 8b-delayed", sides, ("te", "torchao"))
+    assert {name: (round(speed.ratio, 3), speed.missed) for name, speed in ratios.items()} == {
+        "te": (1.1, False),
+        "te's memory": (0.7, True),
+        "torchao": (0.5, False),
+    }
+    assert headline["against"] == "te"
+
+
+def test_a_kernel_is_compared_by_bandwidth_without_its_host_time(timed):
+    ratios, _, _ = hold("kernel", side(COPY, 1, moved=2e9) | side(OURS, 2, moved=3e9), kernel=True)
+    assert (ratios[COPY].ratio, ratios[COPY].value, ratios[COPY].missed) == (0.75, 1.5, True)
+    assert all(head_start > 7e-3 for _, head_start in timed[2:])
+
+
+@pytest.mark.parametrize("against, rivals", [((), ["torch"]), (("te",), ["te"]), (("torchao",), ["torch"])])
+def test_the_fallback_runs_only_when_no_peer_does(timed, against, rivals):
+    sides = side(OURS, 1) | side("te", 1) | {"torchao": refuse} | side("torch", 1)
+    assert list(hold("any", sides, against, fallback="torch")[0]) == rivals
+
+
+def test_a_peer_that_refuses_is_not_run_but_our_own_error_is_raised(timed):
+    _, sides, _ = hold("any", side(OURS, 1) | {"te": refuse} | side("torch", 1), ("te", "torch"))
+    assert sides["te"]["status"] == "not run"
+    assert sides["te"]["reason"] == "AssertionError: Device compute capability 10.0 or higher required"
+    with pytest.raises(AssertionError, match="compute capability"):
+        hold("any", {OURS: refuse} | side("torch", 1), ("torch",))
+
+
+@pytest.mark.parametrize("linear", [tek.pytorch.Linear, type("Linear", (tek.pytorch.Linear,), {"__module__": "x"})])
+def test_tek_under_the_peers_name_is_refused(monkeypatch, linear):
+    monkeypatch.setenv("NVTE_FRAMEWORK", "pytorch")
+    monkeypatch.setitem(sys.modules, "transformer_engine", ModuleType("transformer_engine"))
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", SimpleNamespace(Linear=linear))
+    with pytest.raises(peers.Unavailable, match="refused"):
+        peers.transformer_engine()
+    sys.modules["transformer_engine.pytorch"].Linear = torch.nn.Linear
+    assert peers.transformer_engine().Linear is torch.nn.Linear
+
+
+def test_preparation_is_outside_what_is_measured(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(device, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    assert Meter(torch.device("cpu")).seconds(Step(lambda _: spend(2), lambda: spend(100)), 4) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "name, kind",
+    [
+        ("nvjet_qqtst_128x256_128x4_2x1_v_bz_coopA_algo2_TNT", "gemm"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop_wgmma_f16_knob_26", "attention"),
+        ("void pytorch_flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128, cutlass::bfloat16_t>>", "attention"),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_backward_mul_3", "other"),
+        ("Memset (Device)", "other"),
+    ],
+)
+def test_kernels_are_sorted_into_kinds(name, kind):
+    assert device.kind_of(name) == kind
