@@ -1,0 +1,90 @@
+"""Plans for the loss and its gradient."""
+
+import struct
+from collections.abc import Mapping
+
+from tek_kernels.cross_entropy.options import CrossEntropy
+from tek_kernels.cross_entropy.tiles import tile_for
+from tek_kernels.formats import FLOAT_MAX, ITEMSIZE
+from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
+
+_KERNELS = "tek_kernels.cross_entropy.kernel:"
+#: Below `MAX_DIM`, so that a tile's columns cannot overflow.
+MAX_VOCAB = 2**30
+
+
+def _arrays(options: CrossEntropy, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """What the loss takes, and what it gives."""
+    logits = inputs["logits"]
+    if logits.dtype not in FLOAT_MAX:
+        raise TypeError(f"cross entropy: logits has type {logits.dtype}; accepted: {', '.join(FLOAT_MAX)}")
+    if len(logits.shape) != 2 or logits.shape[0] > MAX_DIM or not 0 < logits.shape[1] <= MAX_VOCAB:
+        raise ValueError(
+            f"cross entropy: logits has shape {logits.shape}; accepted: [up to {MAX_DIM}, 1 to {MAX_VOCAB}]"
+        )
+    rows, words = logits.shape[0], 2 if inputs["target"].shape[1:] == (2,) else 1
+    outputs = {"loss": Array((1 if options.mean else rows,), "float32"), "stats": Array((rows, 4), "float32")}
+    if options.mean:
+        outputs["counted"] = Array((1,), "int32")
+    return {"logits": logits, "target": Array((rows, words), "int32")}, outputs
+
+
+def _smoothing(options: CrossEntropy) -> dict[str, int]:
+    """As a run-time argument, so that a schedule compiles nothing."""
+    return {"smoothing_bits": struct.unpack("i", struct.pack("f", options.label_smoothing))[0]}
+
+
+def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> Plan:
+    expected, outputs = _arrays(options, inputs)
+    check_inputs("cross entropy", inputs, expected)
+    (rows, vocab), words = inputs["logits"].shape, inputs["target"].shape[1]
+    sizes = {"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx}
+    tile = tile_for("stats", arch)
+    stats = Launch(
+        _KERNELS + "logit_stats_kernel",
+        grid=rows or 1,
+        warps=tile.warps,
+        reads=("logits", "target"),
+        updates=(),
+        writes=("stats",),
+        sizes=sizes,
+        constants={"WORDS": words, "SMOOTHED": bool(options.label_smoothing), "VECTORS": tile.vectors, "ARCH": arch},
+        unaligned=("target",),
+    )
+    tile = tile_for("loss", arch)
+    loss = Launch(
+        _KERNELS + "cross_entropy_kernel",
+        grid=1 if options.mean else cdiv(rows or 1, tile.vectors),
+        warps=tile.warps,
+        reads=("target", "stats"),
+        updates=(),
+        writes=tuple(name for name in outputs if name != "stats"),
+        sizes=sizes | _smoothing(options),
+        constants={"WORDS": words, "ROWS": tile.vectors},
+        unaligned=("target",),
+    )
+    return Plan(inputs, outputs, (stats, loss))
+
+
+def plan_gradient(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> Plan:
+    expected, saved = _arrays(options, inputs)
+    saved["upstream"] = saved.pop("loss")
+    check_inputs("cross entropy", inputs, expected | saved)
+    logits, tile = inputs["logits"], tile_for("gradient", arch)
+    rows, vocab = logits.shape
+    across = cdiv(vocab * ITEMSIZE[logits.dtype], 16 * tile.vectors)
+    outputs, updated = ({}, ("logits",)) if options.overwrite else ({"gradient": logits}, ())
+    launch = Launch(
+        _KERNELS + "cross_entropy_gradient_kernel",
+        grid=rows * across or 1,
+        warps=tile.warps,
+        reads=tuple(
+            name for name in ("target", "stats", "upstream", "counted", "logits") if name in inputs.keys() - updated
+        ),
+        updates=updated,
+        writes=tuple(outputs),
+        sizes={"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx, "across": across} | _smoothing(options),
+        constants={"WORDS": inputs["target"].shape[1], "VECTORS": tile.vectors, "ARCH": arch},
+        unaligned=("target", "upstream"),
+    )
+    return Plan(inputs, outputs, (launch,), updated=updated)

@@ -1,0 +1,100 @@
+"""Cross entropy that keeps no copy of the logits."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from tek.pytorch.device import dense, dtype_name
+from tek.pytorch.mode import untraced
+from tek.pytorch.runner import Program, cached
+from tek.pytorch.tensor.base import plain
+from tek_kernels.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT, CrossEntropy
+from tek_kernels.plan import Array
+
+__all__ = ["parallel_cross_entropy"]
+
+_Call = Callable[..., list[Tensor]]
+
+
+@cached
+def _programs(
+    options: CrossEntropy, logits: Array, words: int, device: torch.device
+) -> tuple[_Call, Callable[[], _Call]]:
+    """The loss, and a way to get its gradient, which evaluation never compiles."""
+    inputs = {"logits": logits, "target": Array((logits.shape[0], words), "int32")}
+    forward = Program(CROSS_ENTROPY, options, inputs, device)
+    saved = {"upstream" if name == "loss" else name: array for name, array in forward.plan.outputs.items()}
+    return forward.call, functools.cache(lambda: Program(CROSS_ENTROPY_GRADIENT, options, inputs | saved, device).call)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inp: Tensor, target: Tensor, options: CrossEntropy) -> Tensor:
+        logits, words = dense(inp), target.contiguous().view(-1).view(torch.int32)
+        array = Array((target.numel(), inp.shape[-1]), dtype_name(inp.dtype))
+        forward, ctx.gradient = _programs(options, array, target.element_size() // 4, inp.device)
+        loss, *saved = forward(logits, words)
+        ctx.overwrite = options.overwrite
+        ctx.save_for_backward(logits, words, *saved)
+        # In place, since autograd forbids changing a view that a function returned, and callers do scale their loss.
+        return loss.resize_(() if options.mean else inp.shape[:-1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        logits, words, *saved = ctx.saved_tensors
+        results = ctx.gradient()(logits, words, upstream.contiguous(), *saved)
+        if ctx.overwrite:  # so that anything else that saved the logits raises, and does not use their gradient
+            torch.autograd.graph.increment_version(logits)
+        return logits.detach() if ctx.overwrite else results[0].view(logits.shape), None, None
+
+
+def _checked_target(inp: Tensor, target: Tensor) -> Tensor:
+    if not inp.dim():
+        raise ValueError("inp is a scalar; accepted: logits [..., vocabulary]")
+    if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
+        raise TypeError(f"target has type {target.dtype}; accepted: an integer type")
+    if target.numel() != math.prod(inp.shape[:-1]):
+        raise ValueError(f"target has shape {tuple(target.shape)}; accepted: {tuple(inp.shape[:-1])}")
+    if target.device != inp.device:
+        raise ValueError(f"target is on {target.device}; accepted: {inp.device}, like inp")
+    return target if target.dtype in (torch.int32, torch.int64) else target.long()
+
+
+@untraced
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: Any = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+    *,
+    overwrite_input: bool = False,
+    _input: Tensor | None = None,
+) -> Tensor:
+    """The FP32 loss of each token of `inp` [..., vocabulary] or, with `reduce_loss`, the mean of those not ignored.
+
+    With `overwrite_input`, backward writes the gradient over `inp`, and so can run only once. A target that is neither
+    in the vocabulary nor `ignore_idx` makes its token's loss and gradient NaN. `is_cg_capturable` and `_input`, the old
+    name of `inp`, are deprecated.
+    """
+    if _input is not None:
+        warnings.warn("_input is deprecated: use inp", FutureWarning, stacklevel=3)
+        inp = _input
+    if is_cg_capturable:
+        warnings.warn(
+            "is_cg_capturable is deprecated: a CUDA graph can always capture this", FutureWarning, stacklevel=3
+        )
+    if dist_process_group is not None and (ranks := torch.distributed.get_world_size(dist_process_group)) != 1:
+        raise NotImplementedError(f"dist_process_group has {ranks} ranks; accepted: None or a group of one")
+    inp = plain(inp, "inp")
+    options = CrossEntropy(label_smoothing, bool(reduce_loss), ignore_idx, bool(overwrite_input))
+    return _CrossEntropy.apply(inp, _checked_target(inp, plain(target, "target")), options)
