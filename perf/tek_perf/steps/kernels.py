@@ -2,10 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tek.pytorch.runner import run
+from tek_kernels.activation import ACTIVATION, ACTIVATIONS, Activate, Activation
+from tek_kernels.norm import NORM, Norm, Normalize
+from tek_kernels.quantize.options import Output, Quantize
+from tek_perf import peers
+from tek_perf.casts import SPECS, state_for
 from tek_perf.device import Step
 from tek_perf.steps import DTYPE, normal, submodule
 
@@ -61,3 +68,28 @@ def cross_entropy_step(te: ModuleType, shape: Sequence[int], direction: str, dev
     logits, targets = normal(device, *shape), torch.randint(shape[-1], tuple(shape[:-1]), device=device)
     passes = {"forward": 1, "backward": 2, "both": 3}[direction]
     return _one_way(lambda x: te.parallel_cross_entropy(x, targets), logits, direction, passes * logits.nbytes)
+
+
+def op_step(name: str, cast: str, shape: Sequence[int], direction: str, device: torch.device) -> Step:
+    """One of tek's activations, or a norm's forward pass, as layers launch it: with a `cast`, into both copies."""
+    x, spec = normal(device, *shape), SPECS[cast] if cast else None
+    output, inputs = Output(Quantize(spec), plain=False) if spec else Output(), {"x": x}
+    options: Any
+    if name in ACTIVATIONS:
+        op, options = ACTIVATION, Activate(Activation(name), output)
+        if direction == "backward":
+            inputs["grad"] = normal(device, shape[0], shape[1] // (1 + options.activation.gated))
+    else:
+        op, options = NORM, Normalize(Norm(rms=name == "RMSNorm"), output)
+        inputs |= {key: normal(device, shape[1]) for key in (("gamma",) if options.norm.rms else ("gamma", "beta"))}
+    read = (2 if spec and spec.measured else 1) * sum(tensor.nbytes for tensor in inputs.values())
+    if spec:
+        inputs |= {key: torch.from_numpy(value).to(device) for key, value in state_for(spec).items()}
+    written = sum(tensor.nbytes for tensor in run(op, options, **inputs).values())
+    return Step(lambda _: run(op, options, **inputs), moved=read + written)
+
+
+def peer_activation_step(name: str, shape: Sequence[int], direction: str, device: torch.device) -> Step:
+    ops = peers.transformer_engine().ops
+    (kind,) = (getattr(ops, key) for key in dir(ops) if key.lower() == name.replace("_", "") and key[0].isupper())
+    return _one_way(kind(), normal(device, *shape), direction, 0)
