@@ -1,12 +1,19 @@
 """TE's names for element types and block sizes."""
 
 import contextlib
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 import torch
 
 MXFP8_BLOCK_SCALING_SIZE = 32
 NVFP4_BLOCK_SCALING_SIZE = 16
+
+
+class CPLoadBalancingStrategy(Enum):
+    """How tokens are dealt to context-parallel ranks."""
+
+    DUAL_CHUNK_SWAP = 0
+    NO_LOAD_BALANCE = 1
 
 
 class DType(IntEnum):

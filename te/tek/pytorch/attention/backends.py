@@ -1,0 +1,145 @@
+"""Choosing who runs each pass of an attention call, and the autograd node that joins the two."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.attention import cudnn, flash
+from tek.pytorch.attention.flash import Forward, Gradients
+from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
+from tek.pytorch.attention.settings import Settings, check_choice
+from tek.pytorch.device import current_index
+from tek.pytorch.runner import cached
+from tek_kernels import choices
+
+
+def _flash_forward(problem: Problem) -> ForwardPass:
+    def forward(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Forward:
+        with torch._C._DisableAutocast():  # the reference's products are FP32
+            out, lse, top = flash.forward(problem.options, q, k, v, **inputs)
+        return Forward(out.flatten(-2), lse, top)
+
+    return forward
+
+
+def _flash_backward(problem: Problem) -> BackwardPass:
+    heads = problem.operands.shapes[0][-2], problem.operands.shapes[2][-1]
+
+    def backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, inputs: Inputs) -> Gradients:
+        if problem.options.kv_format == "paged":
+            raise NotImplementedError("a call with inference_params has no gradient; accepted: inference_params=None")
+        with torch._C._DisableAutocast():
+            out, dout = out.unflatten(-1, heads), dout.unflatten(-1, heads)
+            return flash.backward(problem.options, q, k, v, out, lse, dout, **inputs)
+
+    return backward
+
+
+class Backend(NamedTuple):
+    """Each function gives a pass for a problem, or raises `Unsupported`."""
+
+    title: str
+    forward: Callable[[Problem], ForwardPass]
+    backward: Callable[[Problem], BackwardPass]
+
+
+#: Fastest first. The last can run anything: as Triton kernels where there are any, and otherwise as the reference.
+BACKENDS = {
+    "cudnn": Backend("cuDNN frontend", cudnn.frontend_forward, cudnn.frontend_backward),
+    "sdpa": Backend("cuDNN through SDPA", cudnn.sdpa_forward, cudnn.sdpa_backward),
+    "triton": Backend("kernel library", _flash_forward, _flash_backward),
+}
+allowed: tuple[str, ...] = tuple(BACKENDS)
+
+
+@contextlib.contextmanager
+def only(*names: str) -> Iterator[None]:
+    """Try these backends alone, in this order and in every thread. A call that none of them can run raises."""
+    global allowed
+    before, allowed = allowed, tuple(check_choice("the backend", name, tuple(BACKENDS)) for name in names)
+    try:
+        yield
+    finally:
+        allowed = before
+
+
+class Plan(NamedTuple):
+    forward: ForwardPass
+    backward: BackwardPass | None
+    index: int | None  # of the GPU
+
+
+def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str) -> Any:
+    reasons: list[str] = []
+    for backend in map(BACKENDS.__getitem__, names):
+        try:
+            result = attempt(backend)
+        except Unsupported as error:
+            reasons.append(f"{backend.title}: {error}")
+        else:
+            choices.record("pytorch", label, backend.title, "; ".join(reasons))
+            return result
+    raise NotImplementedError(f"no allowed backend can run {label}. {'; '.join(reasons)}")
+
+
+@cached
+def plan(
+    settings: Settings,
+    operands: Operands,
+    inputs: tuple[str, ...],
+    packing: tuple[int, int, int] | None,
+    changes: tuple[tuple[str, Any], ...],
+    training: bool,
+    deterministic: bool,
+    bf16_backward: bool,
+    names: tuple[str, ...],
+) -> Plan:
+    """`changes` are options that depend on the tensors, and `names` the backends to try."""
+    options = replace(settings.options, **dict(changes))
+    problem = Problem(options, operands, inputs, packing, training, deterministic)
+    later = problem._replace(options=replace(options, fp8=False)) if bf16_backward else problem
+    label, index = f"DotProductAttention {options.label}", operands.device.index
+    if training and options.dropout:  # each backend has its own way from a seed to a mask
+        return Plan(*_first(names, lambda b: (b.forward(problem), b.backward(later)), label), index)
+    forward = _first(names, lambda backend: backend.forward(problem), f"{label} forward")
+    backward = _first(names, lambda backend: backend.backward(later), f"{label} backward") if training else None
+    return Plan(forward, backward, index)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes the inputs twice: by name, and as arguments that autograd can see."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Any:
+        out, lse, top = plan.forward(q, k, v, inputs)
+        ctx.save_for_backward(q, k, v, out, lse, *others)
+        ctx.run, ctx.names = plan.backward, tuple(inputs)
+        if top is not None:
+            ctx.mark_non_differentiable(top)
+        return out, top
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return _once(ctx, dout, None)
+        q, k, v, out, lse, *others = ctx.saved_tensors
+        dq, dk, dv, dbias, dsink = ctx.run(q, k, v, out, lse, dout, dict(zip(ctx.names, others, strict=True)))
+        return None, None, dq, dk, dv, *map({"bias": dbias, "sink": dsink}.get, ctx.names)
+
+
+_once = torch.autograd.function.once_differentiable(_Attention.backward)
+
+
+def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    """The output, and the largest logits if the plan gives them."""
+    if q.is_cuda and plan.index != current_index():
+        with torch.cuda.device(plan.index):
+            return attend(plan, q, k, v, inputs)
+    if plan.backward:
+        return _Attention.apply(plan, inputs, q, k, v, *inputs.values())
+    out, _, top = plan.forward(q, k, v, inputs)
+    return out, top

@@ -1,0 +1,219 @@
+"""`DotProductAttention`."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.attention import backends
+from tek.pytorch.attention.call import Call
+from tek.pytorch.attention.inference import InferenceParams
+from tek.pytorch.attention.inputs import unpack
+from tek.pytorch.attention.settings import (
+    LAYOUTS,
+    SOFTMAX_TYPES,
+    check_choice,
+    check_count,
+    check_mask_type,
+    check_numbers,
+    check_window,
+    resolve,
+)
+from tek.pytorch.constants import CPLoadBalancingStrategy
+from tek.pytorch.device import resolve_device
+from tek.pytorch.mode import MODES, local, untraced
+from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.module.boundary import quantize_output
+
+
+def _require_one_rank(name: str, group: Any, kind: str, size: int = 1) -> None:
+    for part in group if isinstance(group, list | tuple) else [group]:
+        if (ranks := size if part is None else torch.distributed.get_world_size(part)) != 1:
+            raise NotImplementedError(f"{name} has {ranks} ranks, and tek has no {kind} parallelism; accepted: 1")
+
+
+def _wants_fp8(key: str) -> bool:
+    recipe: Any = MODES[key].recipe
+    return bool(recipe.fp8_dpa or recipe.fp8_mha)
+
+
+class DotProductAttention(TransformerEngineBaseModule):
+    """softmax(Q·Kᵀ·scale + bias)·V, with the heads merged in the output. docs/attention.md describes the options."""
+
+    _num_gemms = 3
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        heads = check_count("num_attention_heads", num_attention_heads)
+        groups = heads if num_gqa_groups is None else check_count("num_gqa_groups", num_gqa_groups)
+        if heads % groups:
+            raise ValueError(f"num_gqa_groups is {groups}; accepted: a divisor of num_attention_heads, {heads}")
+        pair = isinstance(kv_channels, tuple | list) and len(kv_channels) == 2
+        sizes: Any = kv_channels if pair else (kv_channels, kv_channels)
+        qk_size, v_size = (check_count("kv_channels", size) for size in sizes)
+        if get_rng_state_tracker is not None and not callable(get_rng_state_tracker):
+            raise TypeError(f"get_rng_state_tracker is {get_rng_state_tracker!r}; accepted: None or a callable")
+        _require_one_rank("tp_size" if tp_group is None else "tp_group", tp_group, "tensor", tp_size)
+
+        self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = heads, groups, groups
+        self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = qk_size, v_size
+        self.qkv_format = check_choice("qkv_format", qkv_format, LAYOUTS)
+        self.attn_mask_type = check_mask_type(attn_mask_type)
+        self.window_size = check_window(self.attn_mask_type, window_size)
+        self.bottom_right_diagonal = check_choice("bottom_right_diagonal", bottom_right_diagonal, (None, True, False))
+        self.attention_type = check_choice("attention_type", attention_type, ("self", "cross"))
+        self.softmax_scale = qk_size**-0.5 if softmax_scale is None else softmax_scale
+        check_numbers(self.softmax_scale, attention_dropout)
+        self.attention_dropout, self.return_max_logit = attention_dropout, return_max_logit
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.tp_group, self.tp_size, self.sequence_parallel = tp_group, 1, False
+        # As in TE: ranks that split the sequence already differ in their default generators.
+        self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
+        self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+        self._without_cudnn = os.environ.get("NVTE_FUSED_ATTN") == "0"
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self.softmax_type = check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.softmax_offset: Tensor | None = None
+        if softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=resolve_device(None)))
+
+    @torch.no_grad()
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if self.softmax_offset is not None and not defer_init:
+            self.softmax_offset.zero_()
+
+    def extra_repr(self) -> str:
+        return f"heads={self.num_attention_heads}, qkv_format={self.qkv_format}, attn_mask_type={self.attn_mask_type}"
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+        load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
+    ) -> None:
+        """Groups of one rank are accepted, and change nothing."""
+        check_choice("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
+        _require_one_rank("cp_group", cp_group, "context")
+        self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
+        self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
+
+    def get_qkv_quantization_capabilities(self) -> tuple[bool, bool]:
+        """Whether the active recipe quantizes q, k and v per tensor, and whether as MXFP8."""
+        if not (key := local.autocast.key) or not _wants_fp8(key):
+            return False, False
+        scaling = MODES[key].scheme.x.scaling
+        return scaling in ("delayed", "current"), scaling == "mx"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """TE once kept the state in a child module."""
+        if (old := prefix + "fused_attention._extra_state") in state_dict:
+            state_dict.setdefault(prefix + "_extra_state", state_dict.pop(old))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    @untraced
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: InferenceParams | None = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool = False,
+        bf16_backward: bool = False,
+        num_splits: int | None = 1,
+        score_mod: Callable[..., Any] | None = None,
+        score_mod_bprop: Callable[..., Any] | None = None,
+        score_mod_tensors: dict[str, Tensor] | None = None,
+        score_mod_bprop_tensors: dict[str, Tensor] | None = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+    ) -> Any:
+        """The output or, with `return_max_logit`, (the output, each head's largest logit).
+
+        `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` are performance hints, and
+        are ignored: no probabilities are ever kept, and padding always gives zeros.
+        """
+        layers: Any = query_layer, key_layer, value_layer
+        if qkv_layer is not None or kv_layer is not None:
+            layers = unpack(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
+        key = local.autocast.key
+        fp8 = bool(key) and _wants_fp8(key)
+        arguments = (
+            self.qkv_format if qkv_format is None else qkv_format,
+            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            self.window_size if window_size is None else window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            core_attention_bias_type,
+            self.softmax_scale,
+            self.attention_dropout if self.training else 0.0,
+            self.return_max_logit,
+            fp8,
+            inference_params is not None,
+        )
+        try:
+            settings = resolve(*arguments)
+        except TypeError:  # something that cannot be hashed, such as a list for the window
+            settings = resolve(*(tuple(x) if isinstance(x, list) else x for x in arguments))
+        sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
+        call = Call(settings, layers, (self.num_attention_heads, self.num_gqa_groups, *sizes))
+        offsets = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
+        call.add_mask(attention_mask, offsets, max_seqlen_q, max_seqlen_kv, inference_params)
+        if core_attention_bias_type != "no_bias" or core_attention_bias is not None or alibi_slopes is not None:
+            call.add_bias(core_attention_bias, alibi_slopes)
+        if score_mod is not None or score_mod_bprop is not None or score_mod_tensors or score_mod_bprop_tensors:
+            call.add_score_mod(score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
+        if self.softmax_type != "vanilla":
+            call.add_sink(self.softmax_offset)
+        if inference_params is not None:
+            call.add_cache(inference_params, self.layer_number)
+        if settings.options.dropout:
+            call.add_seed(self.get_rng_state_tracker)
+        out, top = call.run(self.deterministic, bf16_backward, ("triton",) if self._without_cudnn else backends.allowed)
+        if fp8 and fp8_output:
+            out = quantize_output(out, self._state, key)
+        return out if top is None else (out, top)
