@@ -25,3 +25,16 @@ def test_module(contest, variant):
     else:
         sides[yardstick] = sides_of("plain")["tek"]
     contest.run(f"attention {variant}", sides, fallback=yardstick)
+
+
+@pytest.mark.full
+def test_triton_kernel(contest):
+    """The kernel library's flash attention on what cuDNN would otherwise take."""
+    import tek.pytorch as te
+    from tek.pytorch.attention import backends
+    from tek_perf.steps import attention
+
+    sides = {"tek": lambda: attention.engine_step(te, shapes.ATTENTION, "plain", contest.device)}
+    sides["SDPA flash"] = lambda: attention.sdpa_flash_step(shapes.ATTENTION, contest.device)
+    with backends.only("triton"):
+        contest.run("attention triton", sides)
