@@ -3,7 +3,7 @@
 `CROSS_ENTROPY`, with options `CrossEntropy`, takes
 
     logits     [M, V] float32, bfloat16 or float16
-    target     int32[M, 1], or int32[M, 2] for the low and high words of 64-bit targets
+    target     [M] int32 or int64
 
 and gives
 

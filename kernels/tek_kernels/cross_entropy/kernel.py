@@ -7,7 +7,7 @@ it, and its fringe is the few elements before and after those.
 import triton
 import triton.language as tl
 
-from tek_kernels.pieces.numbers import FP32_MAX, divide, from_bits, narrow, widen
+from tek_kernels.pieces.numbers import FP32_MAX, divide, narrow, widen
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -22,14 +22,9 @@ def _exp(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _labels(
-    target: tl.tensor, row: tl.tensor, rows: tl.tensor, vocab: tl.tensor, ignore_idx: tl.tensor, WORDS: tl.constexpr
-) -> tl.tuple:
+def _labels(target: tl.tensor, row: tl.tensor, rows: tl.tensor, vocab: tl.tensor, ignore_idx: tl.tensor) -> tl.tuple:
     """A row's label, which is -1 if it is outside the vocabulary, and whether the row counts."""
-    words = target + row.to(tl.int64) * WORDS
-    label = tl.load(words, mask=row < rows, other=0).to(tl.int64)
-    if WORDS == 2:
-        label = (label & 0xFFFFFFFF) | (tl.load(words + 1, mask=row < rows, other=0).to(tl.int64) << 32)
+    label = tl.load(target + row, mask=row < rows, other=0)
     return tl.where((label >= 0) & (label < vocab), label, -1).to(tl.int32), (row < rows) & (label != ignore_idx)
 
 
@@ -53,7 +48,6 @@ def logit_stats_kernel(
     rows: tl.int32,
     vocab: tl.int32,
     ignore_idx: tl.int32,
-    WORDS: tl.constexpr,
     SMOOTHED: tl.constexpr,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
@@ -61,7 +55,7 @@ def logit_stats_kernel(
     """A program reads one row, once. Each vector's place in the tile keeps a running maximum and sum of its own."""
     LANES: tl.constexpr = 128 // logits.dtype.element_ty.primitive_bitwidth
     row, field = tl.program_id(0), tl.arange(0, 4)
-    label, counts = _labels(target, row, rows, vocab, ignore_idx, WORDS)
+    label, counts = _labels(target, row, rows, vocab, ignore_idx)
     found = tl.zeros((4,), tl.float32)
     if counts:
         body, _, vectors, fringe, in_row = _divide_row(row, vocab, LANES)
@@ -102,17 +96,15 @@ def cross_entropy_kernel(
     rows: tl.int32,
     vocab: tl.int32,
     ignore_idx: tl.int32,
-    smoothing_bits: tl.int32,
-    WORDS: tl.constexpr,
+    smoothing: tl.float32,
     ROWS: tl.constexpr,
 ) -> None:
     """loss = log Σ exp(x) - (1 - s)·x[target] - s·mean(x). One program takes the mean, so its order is fixed."""
-    smoothing = from_bits(tl.cast(smoothing_bits, tl.int32))
     totals, tallies = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.int32)
     row0 = tl.program_id(0).to(tl.int64) * ROWS
     while row0 < rows:
         row = row0 + tl.arange(0, ROWS)
-        counts = _labels(target, row, rows, vocab, ignore_idx, WORDS)[1]
+        counts = _labels(target, row, rows, vocab, ignore_idx)[1]
         fields = tl.load(stats + row[:, None] * 4 + tl.arange(0, 4)[None, :], mask=counts[:, None], other=1.0)
         even, odd = tl.split(tl.reshape(fields, (ROWS, 2, 2)))
         largest, picked = tl.split(even)
@@ -147,8 +139,7 @@ def cross_entropy_gradient_kernel(
     vocab: tl.int32,
     ignore_idx: tl.int32,
     across: tl.int32,
-    smoothing_bits: tl.int32,
-    WORDS: tl.constexpr,
+    smoothing: tl.float32,
     VECTORS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -157,11 +148,10 @@ def cross_entropy_gradient_kernel(
     row, chunk = tl.program_id(0) // across, tl.program_id(0) % across
     if row < rows:
         out = logits if gradient is None else gradient
-        label, counts = _labels(target, row, rows, vocab, ignore_idx, WORDS)
+        label, counts = _labels(target, row, rows, vocab, ignore_idx)
         weight = tl.load(upstream + row) if counted is None else divide(tl.load(upstream), tl.load(counted))
         weight = tl.where(counts, tl.where(label < 0, float("nan"), weight), 0.0)
         largest, total = tl.load(stats + row.to(tl.int64) * 4), tl.load(stats + row.to(tl.int64) * 4 + 1)
-        smoothing = from_bits(tl.cast(smoothing_bits, tl.int32))
         elsewhere = weight * -divide(smoothing, vocab)
         terms = largest, divide(weight, tl.where(counts, total, 1.0)), elsewhere, elsewhere - weight * (1 - smoothing)
 

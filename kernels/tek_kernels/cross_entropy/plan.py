@@ -1,6 +1,5 @@
 """Plans for the loss and its gradient."""
 
-import struct
 from collections.abc import Mapping
 
 from tek_kernels.cross_entropy.options import CrossEntropy
@@ -22,22 +21,17 @@ def _arrays(options: CrossEntropy, inputs: Mapping[str, Array]) -> tuple[dict[st
         raise ValueError(
             f"cross entropy: logits has shape {logits.shape}; accepted: [up to {MAX_DIM}, 1 to {MAX_VOCAB}]"
         )
-    rows, words = logits.shape[0], 2 if inputs["target"].shape[1:] == (2,) else 1
+    rows, index = logits.shape[0], "int64" if inputs["target"].dtype == "int64" else "int32"
     outputs = {"loss": Array((1 if options.mean else rows,), "float32"), "stats": Array((rows, 4), "float32")}
     if options.mean:
         outputs["counted"] = Array((1,), "int32")
-    return {"logits": logits, "target": Array((rows, words), "int32")}, outputs
-
-
-def _smoothing(options: CrossEntropy) -> dict[str, int]:
-    """As a run-time argument, so that a schedule compiles nothing."""
-    return {"smoothing_bits": struct.unpack("i", struct.pack("f", options.label_smoothing))[0]}
+    return {"logits": logits, "target": Array((rows,), index)}, outputs
 
 
 def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> Plan:
     expected, outputs = _arrays(options, inputs)
     check_inputs("cross entropy", inputs, expected)
-    (rows, vocab), words = inputs["logits"].shape, inputs["target"].shape[1]
+    rows, vocab = inputs["logits"].shape
     sizes = {"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx}
     tile = tile_for("stats", arch)
     stats = Launch(
@@ -48,7 +42,7 @@ def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> 
         updates=(),
         writes=("stats",),
         sizes=sizes,
-        constants={"WORDS": words, "SMOOTHED": bool(options.label_smoothing), "VECTORS": tile.vectors, "ARCH": arch},
+        constants={"SMOOTHED": bool(options.label_smoothing), "VECTORS": tile.vectors, "ARCH": arch},
         unaligned=("target",),
     )
     tile = tile_for("loss", arch)
@@ -59,8 +53,9 @@ def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> 
         reads=("target", "stats"),
         updates=(),
         writes=tuple(name for name in outputs if name != "stats"),
-        sizes=sizes | _smoothing(options),
-        constants={"WORDS": words, "ROWS": tile.vectors},
+        sizes=sizes,
+        scalars={"smoothing": options.label_smoothing},
+        constants={"ROWS": tile.vectors},
         unaligned=("target",),
     )
     return Plan(inputs, outputs, (stats, loss))
@@ -83,8 +78,9 @@ def plan_gradient(options: CrossEntropy, inputs: Mapping[str, Array], arch: int)
         ),
         updates=updated,
         writes=tuple(outputs),
-        sizes={"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx, "across": across} | _smoothing(options),
-        constants={"WORDS": inputs["target"].shape[1], "VECTORS": tile.vectors, "ARCH": arch},
+        sizes={"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx, "across": across},
+        scalars={"smoothing": options.label_smoothing},
+        constants={"VECTORS": tile.vectors, "ARCH": arch},
         unaligned=("target", "upstream"),
     )
     return Plan(inputs, outputs, (launch,), updated=updated)

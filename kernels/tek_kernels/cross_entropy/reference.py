@@ -9,9 +9,7 @@ from tek_kernels.cross_entropy.options import CrossEntropy
 
 def _labels(xp: Arrays, options: CrossEntropy, target: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
     """Each row's label, which is -1 if it is outside the vocabulary, and whether the row counts."""
-    label = target[:, 0]
-    fits = target[:, -1] == (label >> 31 if target.shape[1] == 2 else label)
-    return xp.where(fits & (label >= 0) & (label < vocab), label, -1), ~fits | (label != options.ignore_idx)
+    return xp.where((target >= 0) & (target < vocab), target, -1), target != options.ignore_idx
 
 
 def loss(xp: Arrays, options: CrossEntropy, logits: Tensor, target: Tensor) -> dict[str, Any]:

@@ -40,21 +40,15 @@ def positions(token: tl.tensor, order: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def cos_sin(
-    freqs: tl.tensor,
-    listed: tl.tensor,
-    place: tl.tuple,
-    channel: tl.tensor,
-    wanted: tl.tensor,
-    ROTARY: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> tl.tuple:
-    """Of the angles [token, channel], where `place` is what `positions` gave and the table has `listed` rows."""
-    position, member = place
-    found = member & (position >= 0) & (position < listed)
-    pointers = freqs + position.to(tl.int64)[:, None] * ROTARY + channel[None, :]
-    missing = tl.broadcast_to(tl.where(member, float("nan"), 0.0)[:, None], pointers.shape)
-    angle = tl.load(pointers, mask=found[:, None] & wanted[None, :], other=missing)
+def cos_sin(table: tl.tuple, place: tl.tuple, channel: tl.tensor, wanted: tl.tensor, ARCH: tl.constexpr) -> tl.tuple:
+    """Of the angles [token, channel]. `place` is what `positions` gave, and `table` is (pointer, rows, width).
+
+    `channel` and `wanted` are rows, and each member of `table` may be one.
+    """
+    position, member = place[0][:, None], place[1][:, None]
+    pointers = table[0] + position.to(tl.int64) * table[2] + channel
+    missing = tl.broadcast_to(tl.where(member, float("nan"), 0.0), pointers.shape)
+    angle = tl.load(pointers, mask=member & (position >= 0) & (position < table[1]) & wanted, other=missing)
     if ARCH == 0:
         cos, sin = tl.cos(angle), tl.sin(angle)
     else:

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from tek_kernels.quantize.options import Output
+
 TENSOR_FORMATS = ("sbhd", "bshd", "thd")
+#: The optional inputs, in the order that kernels take them.
+TABLES = ("q_freqs", "k_freqs", "cu_seqlens", "start_positions")
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,13 @@ class Rope:
     @property
     def label(self) -> str:
         return self.tensor_format + "-interleaved" * self.interleaved
+
+
+@dataclass(frozen=True)
+class MergeCast:
+    rope: Rope
+    output: Output
+
+    @property
+    def label(self) -> str:
+        return f"{self.rope.label} {self.output.label}"

@@ -7,11 +7,10 @@ from typing import Any
 
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
-from tek_kernels.rope.options import Rope
+from tek_kernels.quantize.producer import Producer, output_state, plan_output
+from tek_kernels.rope.options import TABLES, MergeCast, Rope
 from tek_kernels.rope.tiles import tile_for
 
-#: The optional inputs, in the order that kernels take them.
-TABLES = ("q_freqs", "k_freqs", "cu_seqlens", "start_positions")
 MAX_WIDTH = 4096
 
 
@@ -50,7 +49,7 @@ def _expected_tables(options: Rope, lead: tuple[int, ...], inputs: Mapping[str, 
     return expected
 
 
-def checked_arrays(options: Rope, inputs: Mapping[str, Array], merging: bool) -> tuple[Array, dict[str, Array]]:
+def _checked_arrays(options: Rope, inputs: Mapping[str, Array], merging: bool) -> tuple[Array, dict[str, Array]]:
     """The packed array and the dense ones, after checking the inputs of a split or a merge."""
     name = "q" if merging else "qkv"
     x = inputs[name]
@@ -66,7 +65,7 @@ def checked_arrays(options: Rope, inputs: Mapping[str, Array], merging: bool) ->
     return packed, parts
 
 
-def numbering(options: Rope, lead: tuple[int, ...], inputs: Mapping[str, Array]) -> dict[str, int]:
+def _numbering(options: Rope, lead: tuple[int, ...], inputs: Mapping[str, Array]) -> dict[str, int]:
     """The run-time arguments that find a token's angles. See `angles.positions`."""
     rotated = any(name in inputs for name in TABLES)
     sequences, length = _sequences(options, lead, inputs) if rotated else (1, 1)
@@ -80,14 +79,14 @@ def numbering(options: Rope, lead: tuple[int, ...], inputs: Mapping[str, Array])
     }
 
 
-def part_constants(options: Rope, inputs: Mapping[str, Array]) -> dict[str, Any]:
+def _part_constants(options: Rope, inputs: Mapping[str, Array]) -> dict[str, Any]:
     rotary = {name: inputs[f"{name}_freqs"].shape[1] for name in "qk" if f"{name}_freqs" in inputs}
     parts = {name.upper(): replace(part, rotary=rotary.get(name, 0)) for name, part in options.parts.items()}
     return {**parts, "INTERLEAVED": options.interleaved}
 
 
 def _plan(options: Rope, inputs: Mapping[str, Array], arch: int, merging: bool) -> Plan:
-    packed, dense = checked_arrays(options, inputs, merging)
+    packed, dense = _checked_arrays(options, inputs, merging)
     lead, parts, tile = packed.shape[:-1], tuple(options.parts.values()), tile_for(arch)
     tokens = math.prod(lead)
     tile_tokens = max(tile.elements >> (max(part.width for part in parts) - 1).bit_length(), 1)
@@ -101,9 +100,9 @@ def _plan(options: Rope, inputs: Mapping[str, Array], arch: int, merging: bool) 
         reads=sources + tables,
         updates=(),
         writes=tuple(outputs),
-        sizes={"tokens": tokens, **numbering(options, lead, inputs)},
+        sizes={"tokens": tokens, **_numbering(options, lead, inputs)},
         constants={
-            **part_constants(options, inputs),
+            **_part_constants(options, inputs),
             "TOKENS": tile_tokens,
             "HEADS": tile.heads,
             "ACROSS": across,
@@ -120,3 +119,24 @@ def plan_split(options: Rope, inputs: Mapping[str, Array], arch: int) -> Plan:
 
 def plan_merge(options: Rope, inputs: Mapping[str, Array], arch: int) -> Plan:
     return _plan(options, inputs, arch, True)
+
+
+def plan_merge_cast(options: MergeCast, inputs: Mapping[str, Array], arch: int) -> Plan:
+    rope = options.rope
+    if not rope.groups:
+        raise ValueError("rope: groups is 0; accepted with a cast: at least 1")
+    reads = {name: inputs[name] for name in (*rope.parts, *TABLES) if name in inputs}
+    packed, _ = _checked_arrays(rope, reads, True)
+    lead, constants = packed.shape[:-1], _part_constants(rope, inputs)
+    matrix = Array((math.prod(lead), rope.packed_width), packed.dtype)
+    check_inputs("rope", inputs, reads | output_state(options.output, matrix, inputs))
+    runs = (size for name in "QKV" for size in (constants[name].width, constants[name].rotary // 2))
+    producer = Producer(
+        "tek_kernels.rope.producer:rope_merge_cast_kernel",
+        "gated",  # like a gated activation, it reads several values for each that it makes
+        matrix,
+        tuple(reads),
+        sizes={"tokens": matrix.shape[0], **_numbering(rope, lead, inputs)},
+        constants={**constants, "LANES": math.gcd(8, *runs)},
+    )
+    return plan_output(producer, options.output, inputs, arch)

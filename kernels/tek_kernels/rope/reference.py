@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from tek_kernels.arrays import Arrays, Tensor
-from tek_kernels.rope.options import Rope
+from tek_kernels.quantize.producer import finish
+from tek_kernels.rope.options import TABLES, MergeCast, Rope
 
 
 def _angles(xp: Arrays, options: Rope, lead: tuple[int, ...], freqs: Tensor, inputs: dict[str, Tensor]) -> Tensor:
@@ -63,3 +64,10 @@ def merge(xp: Arrays, options: Rope, **inputs: Tensor) -> dict[str, Any]:
         for name, p in options.parts.items()
     ]
     return {"qkv": xp.concatenate(runs, -1).reshape(*lead, options.packed_width)}
+
+
+def merge_cast(xp: Arrays, options: MergeCast, **inputs: Tensor) -> dict[str, Any]:
+    rope, dtype = options.rope, xp.dtype_name(inputs["q"])
+    parts = {name: xp.astype(inputs.pop(name), "float32") for name in rope.parts}
+    merged = merge(xp, rope, **parts, **{name: inputs.pop(name) for name in TABLES if name in inputs})["qkv"]
+    return finish(xp, options.output, merged.reshape(-1, rope.packed_width), dtype, **inputs)

@@ -24,10 +24,10 @@ _Call = Callable[..., list[Tensor]]
 
 @cached
 def _programs(
-    options: CrossEntropy, logits: Array, words: int, device: torch.device
+    options: CrossEntropy, logits: Array, index: torch.dtype, device: torch.device
 ) -> tuple[_Call, Callable[[], _Call]]:
     """The loss, and a way to get its gradient, which evaluation never compiles."""
-    inputs = {"logits": logits, "target": Array((logits.shape[0], words), "int32")}
+    inputs = {"logits": logits, "target": Array(logits.shape[:1], dtype_name(index))}
     forward = Program(CROSS_ENTROPY, options, inputs, device)
     saved = {"upstream" if name == "loss" else name: array for name, array in forward.plan.outputs.items()}
     return forward.call, functools.cache(lambda: Program(CROSS_ENTROPY_GRADIENT, options, inputs | saved, device).call)
@@ -36,20 +36,20 @@ def _programs(
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inp: Tensor, target: Tensor, options: CrossEntropy) -> Tensor:
-        logits, words = dense(inp), target.contiguous().view(-1).view(torch.int32)
+        logits, target = dense(inp), target.contiguous()
         array = Array((target.numel(), inp.shape[-1]), dtype_name(inp.dtype))
-        forward, ctx.gradient = _programs(options, array, target.element_size() // 4, inp.device)
-        loss, *saved = forward(logits, words)
+        forward, ctx.gradient = _programs(options, array, target.dtype, inp.device)
+        loss, *saved = forward(logits, target)
         ctx.overwrite = options.overwrite
-        ctx.save_for_backward(logits, words, *saved)
+        ctx.save_for_backward(logits, target, *saved)
         # In place, since autograd forbids changing a view that a function returned, and callers do scale their loss.
         return loss.resize_(() if options.mean else inp.shape[:-1])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        logits, words, *saved = ctx.saved_tensors
-        results = ctx.gradient()(logits, words, upstream.contiguous(), *saved)
+        logits, target, *saved = ctx.saved_tensors
+        results = ctx.gradient()(logits, target, upstream.contiguous(), *saved)
         if ctx.overwrite:  # so that anything else that saved the logits raises, and does not use their gradient
             torch.autograd.graph.increment_version(logits)
         return logits.detach() if ctx.overwrite else results[0].view(logits.shape), None, None

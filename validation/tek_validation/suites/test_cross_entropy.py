@@ -11,16 +11,16 @@ from tek_validation.parity.budgets import ROUNDOFF
 from tek_validation.parity.catalogue import case
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
-#: (options, rows, vocabulary, type, words in a target)
-SMOOTHED = CrossEntropy(0.1), 9, 8301, "bfloat16", 2
+#: (options, rows, vocabulary, type, the targets' type)
+SMOOTHED = CrossEntropy(0.1), 9, 8301, "bfloat16", "int64"
 PROBLEMS = {
     "smoothed": SMOOTHED,
-    "mean-overwrite": (CrossEntropy(0.0, True, 3, True), 9, 37, "float32", 1),
-    "gpt2": (CrossEntropy(0.0, overwrite=True), 9, 50257, "bfloat16", 2),
-    "aligned": (CrossEntropy(1.0, True), 5, 16384, "float16", 2),
-    "narrower-than-a-vector": (CrossEntropy(0.1), 11, 3, "bfloat16", 2),
-    "one-word": (CrossEntropy(0.1), 1, 1, "bfloat16", 2),
-    "no-tokens": (CrossEntropy(0.1), 0, 50, "bfloat16", 2),
+    "mean-overwrite": (CrossEntropy(0.0, True, 3, True), 9, 37, "float32", "int32"),
+    "gpt2": (CrossEntropy(0.0, overwrite=True), 9, 50257, "bfloat16", "int64"),
+    "aligned": (CrossEntropy(1.0, True), 5, 16384, "float16", "int64"),
+    "narrower-than-a-vector": (CrossEntropy(0.1), 11, 3, "bfloat16", "int64"),
+    "one-class": (CrossEntropy(0.1), 1, 1, "bfloat16", "int64"),
+    "no-tokens": (CrossEntropy(0.1), 0, 50, "bfloat16", "int64"),
 }
 QUICK = ("smoothed", "mean-overwrite")
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
@@ -37,10 +37,6 @@ def draw(options, rows, vocab, dtype):
     return NUMPY.astype(logits.astype(np.float32), dtype), labels, upstream
 
 
-def as_words(labels, words=2):
-    return labels.astype(f"i{4 * words}").view(np.int32).reshape(len(labels), words)
-
-
 def model(options, logits, labels, upstream):
     """The loss, its gradient, and the size of the terms of each element of that."""
     x, counts = logits.astype(np.float64), labels != options.ignore_idx
@@ -54,10 +50,10 @@ def model(options, logits, labels, upstream):
     return losses.sum(keepdims=True) if options.mean else losses, (p - wanted) * weight, (p + wanted) * weight
 
 
-def both_ways(run, options, logits, words, upstream):
-    saved = run(CROSS_ENTROPY, options, logits=logits, target=words)
+def both_ways(run, options, logits, labels, upstream):
+    saved = run(CROSS_ENTROPY, options, logits=logits, target=labels)
     loss = saved.pop("loss")
-    result = run(CROSS_ENTROPY_GRADIENT, options, logits=logits, target=words, upstream=upstream, **saved)
+    result = run(CROSS_ENTROPY_GRADIENT, options, logits=logits, target=labels, upstream=upstream, **saved)
     return loss, result["logits" if options.overwrite else "gradient"]
 
 
@@ -74,11 +70,11 @@ def expect_near(evidence, options, got, logits, labels, upstream):
 
 @TARGETS
 @pytest.mark.parametrize(
-    "options, rows, vocab, dtype, words", [case(name, *p, quick=name in QUICK) for name, p in PROBLEMS.items()]
+    "options, rows, vocab, dtype, index", [case(name, *p, quick=name in QUICK) for name, p in PROBLEMS.items()]
 )
-def test_cross_entropy(target, options, rows, vocab, dtype, words, evidence):
+def test_cross_entropy(target, options, rows, vocab, dtype, index, evidence):
     logits, labels, upstream = draw(options, rows, vocab, dtype)
-    got = both_ways(target.run, options, logits, as_words(labels, words), upstream)
+    got = both_ways(target.run, options, logits, labels.astype(index), upstream)
     expect_near(evidence, options, got, logits, labels, upstream)
 
 
@@ -90,7 +86,7 @@ def test_masked_logits(target, evidence):
     kept = logits[range(9), labels % 8301]
     logits[:, :8250], logits[4], logits[5] = -np.inf, -np.inf, -3e38
     logits[range(9), labels % 8301] = kept
-    got = both_ways(target.run, options, logits, as_words(labels), upstream)
+    got = both_ways(target.run, options, logits, labels, upstream)
     expect_near(evidence, options, got, logits, labels, upstream)
 
 
@@ -98,12 +94,12 @@ def test_masked_logits(target, evidence):
 def test_bad_rows_are_not_finite_and_spoil_no_other(target):
     options = SMOOTHED[0]
     logits, labels, upstream = draw(*SMOOTHED[:4])
-    clean = both_ways(target.run, options, logits, as_words(labels), upstream)
+    clean = both_ways(target.run, options, logits, labels, upstream)
     labels[[0, 1, 2, 4]] = 8301, -1, 2**32 + 5, 2**32 - 100
     logits[5, 4000], logits[6, -1], logits[7, 77] = np.nan, np.nan, np.inf
     logits[3], upstream[3] = np.nan, np.inf  # this row is ignored
     bad = np.isin(range(9), (3, 8), invert=True)
-    for got, want in zip(both_ways(target.run, options, logits, as_words(labels), upstream), clean, strict=True):
+    for got, want in zip(both_ways(target.run, options, logits, labels, upstream), clean, strict=True):
         assert np.isnan(got[bad].astype(np.float32)).all()
         np.testing.assert_array_equal(got[~bad], want[~bad])
 
@@ -117,7 +113,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     options, index = CrossEntropy(0.1, overwrite=True), np.arange(2**31 // 50257 + 26, dtype=np.int32) % 13
     logits, labels, upstream = draw(options, 13, 50257, "bfloat16")
     try:
-        inputs = (frontend.put(x)[frontend.put(index)] for x in (logits, as_words(labels), upstream))
+        inputs = (frontend.put(x)[frontend.put(index)] for x in (logits, labels, upstream))
         got = [frontend.get(x[-13:]) for x in both_ways(frontend.launch, options, *inputs)]
         expect_near(evidence, options, got, *(x[index[-13:]] for x in (logits, labels, upstream)))
     finally:
@@ -125,15 +121,15 @@ def test_beyond_32_bit_offsets(frontend, evidence):
 
 
 @pytest.mark.parametrize(
-    "arch, options, rows, vocab, dtype, words",
+    "arch, options, rows, vocab, dtype, index",
     [
         case(f"sm_{arch}-{name}", arch, *PROBLEMS[name], quick=(arch, name) == (LOCAL, "smoothed"))
         for arch in ARCHITECTURES
         for name in QUICK
     ],
 )
-def test_builds(arch, options, rows, vocab, dtype, words, evidence):
-    inputs = {"logits": Array((rows, vocab), dtype), "target": Array((rows, words), "int32")}
+def test_builds(arch, options, rows, vocab, dtype, index, evidence):
+    inputs = {"logits": Array((rows, vocab), dtype), "target": Array((rows,), index)}
     expect_builds(evidence, arch, CROSS_ENTROPY, options, inputs)
     saved = dict(CROSS_ENTROPY.plan(options, inputs, arch).outputs)
     expect_builds(evidence, arch, CROSS_ENTROPY_GRADIENT, options, {"upstream": saved.pop("loss"), **inputs, **saved})

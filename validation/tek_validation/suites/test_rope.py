@@ -5,8 +5,13 @@ import pytest
 
 from tek_kernels import host
 from tek_kernels.hardware import ARCHITECTURES
-from tek_kernels.rope import ROPE_MERGE, ROPE_SPLIT, Rope
-from tek_validation.parity.catalogue import case
+from tek_kernels.quantize import QUANTIZE, Quantize
+from tek_kernels.quantize.options import Output
+from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
+from tek_kernels.spec import QuantSpec
+from tek_validation.parity import budgets, samples
+from tek_validation.parity.catalogue import case, nvfp4
+from tek_validation.parity.compare import expect_identical
 from tek_validation.parity.rope import Problem, expect_rotated, model
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
@@ -23,11 +28,24 @@ PROBLEMS = {
     "context-parallel": Problem(Rope(2, 16, cp_size=3, cp_rank=1), (6, 6), (16,), shifted=True),
     "context-parallel-thd": Problem(Rope(2, 16, tensor_format="thd", cp_size=4, cp_rank=3), (4, 0, 10, 2), (16,)),
     "many-sequences": Problem(Rope(1, 16, tensor_format="thd"), (1, 2, 0, 3) * 75, (16,)),
-    "no-tokens": Problem(Rope(2, 16), (0, 0), (16,)),
+    "odd-interleaved": Problem(Rope(2, 7, 1, 5, interleaved=True), (5, 5), (6, 4)),
+    "wide": Problem(Rope(1, 256, 1, tensor_format="thd"), (50, 0, 83), (256, 256)),
+    "no-tokens": Problem(Rope(2, 16, 1), (0, 0), (16, 16)),
     "one-token": Problem(Rope(2, 16), (1,), (16,)),
 }
 QUICK = ("grouped", "thd-interleaved")
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
+DELAYED = QuantSpec("delayed", "e5m2")
+#: Every layout under one recipe, and every recipe on one layout.
+CASTS = [(name, DELAYED) for name, problem in PROBLEMS.items() if problem.options.groups] + [
+    ("grouped", spec)
+    for spec in (
+        QuantSpec("current", "e5m2"),
+        QuantSpec("block", pow2=True),
+        QuantSpec("mx"),
+        nvfp4(hadamard=True, stochastic=True),
+    )
+]
 
 
 def directions(problem):
@@ -45,6 +63,20 @@ def test_rope(target, problem, evidence):
         got = target.run(op, problem.options, **given, **tables)
         for name, want in model(problem, tables, given).items():
             expect_rotated(evidence, name, got[name], want)
+
+
+@TARGETS
+@pytest.mark.parametrize("name, spec", [case(f"{c[0]}-{c[1].label}", *c, quick=c == CASTS[0]) for c in CASTS])
+def test_merge_and_cast(target, name, spec, evidence):
+    """Together they give the bits that they give in turn."""
+    problem, output = PROBLEMS[name], Output(Quantize(spec), plain=False, dbias="float32")
+    parts, tables, state = problem.parts(), problem.tables(), samples.cast_state(spec)
+    got = target.run(ROPE_MERGE_CAST, MergeCast(problem.options, output), **parts, **tables, **state)
+    parts = parts if output.rounded else {key: x.astype(np.float32) for key, x in parts.items()}
+    x = target.run(ROPE_MERGE, problem.options, **parts, **tables)["qkv"].reshape(-1, problem.options.packed_width)
+    error = np.abs(got.pop("dbias") - x.astype(np.float64).sum(0)) / (np.abs(x.astype(np.float64)).sum(0) + 1e-30)
+    evidence.error("dbias", error.max(), budgets.summation(len(x) + 1))
+    expect_identical(evidence, "copies", got, host.run_reference(QUANTIZE, output.quantize, x=x, **state))
 
 
 @TARGETS
@@ -75,7 +107,11 @@ def test_beyond_32_bit_offsets(frontend, evidence):
             got = frontend.launch(op, problem.options, **inputs, **{k: frontend.put(x) for k, x in tables.items()})
             for name, want in model(problem, tables, given).items():
                 expect_rotated(evidence, name, frontend.get(got[name][-13:]), want[index[-13:]])
-            del inputs, got
+            del got
+        options = MergeCast(problem.options, Output(Quantize(DELAYED)))
+        state = {name: frontend.put(x) for name, x in (tables | samples.cast_state(DELAYED)).items()}
+        last = frontend.get(frontend.launch(ROPE_MERGE_CAST, options, **inputs, **state)["out"][-4 * 13 :])
+        expect_rotated(evidence, "out", last.reshape(want.shape), want[index[-13:]])
     finally:
         frontend.release_memory()
 
@@ -91,3 +127,12 @@ def test_beyond_32_bit_offsets(frontend, evidence):
 def test_builds(arch, problem, evidence):
     for op, given in directions(problem):
         expect_builds(evidence, arch, op, problem.options, host.describe(given | problem.tables()))
+    if problem.options.groups:
+        inputs = host.describe(problem.parts() | problem.tables() | samples.cast_state(DELAYED))
+        expect_builds(
+            evidence,
+            arch,
+            ROPE_MERGE_CAST,
+            MergeCast(problem.options, Output(Quantize(DELAYED), False, "float32")),
+            inputs,
+        )
