@@ -1,0 +1,203 @@
+"""Rung 3: `DotProductAttention` on each of its backends, against an FP64 model."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from tek.common.recipe import DelayedScaling, Float8CurrentScaling
+from tek_validation.parity.catalogue import case
+from tek_validation.parity.compare import relative_error
+
+torch = pytest.importorskip("torch")
+
+import tek.pytorch as te  # noqa: E402
+from tek.pytorch.attention import backends  # noqa: E402
+from tek.pytorch.attention.dot_product_attention import DotProductAttention  # noqa: E402
+from tek_validation.parity.attention_module import Case, Trial, budget  # noqa: E402
+
+pytestmark = pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+
+RAGGED, OTHER = (72, 5, 131), (100, 64, 131)
+THD = Case(RAGGED, layout="thd", mask="padding_causal")
+CROSS = Case((40, 40), (136, 136))
+PADDED = Case(RAGGED, mask="padding_causal")
+PLAIN = Case(mask="no_mask")
+
+#: What cuDNN's frontend must take on Hopper. Torch's SDPA must take those of `SDPA_CASES`.
+SDPA_CASES = {
+    "causal": Case(),
+    "sbhd-float16": Case(layout="sbhd", mask="no_mask", dtype="float16", scale=0.1),
+    "top-left": CROSS,
+    "qkv-layer": Case(heads=(4, 4), packed=("qkv_layer", -3)),
+    "qkv-layer-by-head": Case(heads=(4, 4), layout="sbhd", packed=("qkv_layer", -2)),
+    "kv-layer": replace(CROSS, mask="no_mask", packed=("kv_layer", -3)),
+}
+CUDNN_CASES = SDPA_CASES | {
+    "bottom-right": replace(CROSS, mask="causal_bottom_right"),
+    "window": Case((200,), window=(33, 0)),
+    "window-both-sides": replace(CROSS, mask="no_mask", window=(20, 7)),
+    "window-top-left": replace(CROSS, mask="no_mask", window=(20, 7), bottom_right=False),
+    "off-by-one": Case(softmax="off-by-one"),
+    "sink": Case(softmax="learnable", window=(16, 0)),
+    "padding": replace(PADDED, layout="sbhd"),
+    "padding-bottom-right": replace(PADDED, keys=OTHER, mask="padding_causal_bottom_right"),
+    "thd": THD,
+    "thd-cross": replace(THD, keys=OTHER, mask="padding"),
+    "thd-gaps-sink": replace(THD, gap=3, softmax="learnable"),
+    "thd-kv-layer": replace(THD, packed=("kv_layer", -2)),
+    "thd-empty": replace(THD, queries=(0, 70, 0, 9)),
+    "thd-192-128": replace(THD, sizes=(192, 128)),
+}
+CASES = CUDNN_CASES | {
+    "float32": Case(dtype="float32", sizes=(24, 40)),
+    "one-query": Case((1, 1), (50, 50), mask="causal_bottom_right"),
+    "no-keys": replace(THD, keys=(0, 64, 131), mask="padding"),
+    "unseeing-queries": replace(THD, queries=OTHER, keys=RAGGED, mask="padding_causal_bottom_right"),
+    "unseeing-window": replace(THD, queries=OTHER, keys=RAGGED, window=(8, 0)),
+    "more-queries": Case((136, 136), (40, 40), mask="causal_bottom_right"),
+    "thd-256-window": replace(THD, sizes=(256, 256), window=(63, 0)),
+    "padding-mask": replace(PADDED, padding="right", mask="padding"),
+    "padding-mask-left": replace(PADDED, padding="left", layout="sbhd"),
+    "padding-masks": replace(PADDED, padding="right", keys=OTHER, mask="padding_causal_bottom_right"),
+    "arbitrary": replace(CROSS, mask="arbitrary"),
+    "alibi": Case(heads=(6, 2), bias="alibi"),
+    "alibi-slopes": replace(CROSS, mask="no_mask", bias="alibi", bias_shape="bh"),
+    "alibi-top-left": replace(CROSS, bias="alibi", bias_shape="h"),
+    "bias-pre-scale": Case(bias="pre_scale_bias", bias_shape="1hss"),
+    **{f"bias-{s}": replace(PLAIN, bias="post_scale_bias", bias_shape=s) for s in "1hss b1ss bhss 11ss 111s".split()},
+    "max-logit": replace(PADDED, max_logit=True, bias="post_scale_bias", bias_shape="1hss"),
+    "max-logit-thd": replace(THD, max_logit=True, softmax="off-by-one"),
+    "score-mod": replace(PLAIN, softcap="given"),
+    "score-mod-derived": replace(THD, softcap="derived"),
+}
+QUICK = {("triton", "thd-gaps-sink"), ("sdpa", "causal"), ("cudnn", "thd")}
+
+
+def device_of(frontend):
+    return torch.device("cuda" if frontend.arch else "cpu")
+
+
+def expect_close(evidence, got, want, allowed):
+    assert got.keys() == want.keys()
+    for name, x in want.items():
+        # A sink's gradient is one sum over all queries, whose terms cancel: its error follows theirs.
+        floor = float(want["out"].norm()) if name == "dsink" else 0.0
+        evidence.error(name, relative_error(got[name].numpy(), x.numpy(), floor), allowed)
+
+
+def parameters():
+    for backend, names in (("triton", CASES), ("cudnn", CASES), ("sdpa", SDPA_CASES)):
+        for name in names:
+            claim = 3200 if CASES[name].packed else 0
+            yield case(f"{backend}-{name}", backend, name, quick=(backend, name) in QUICK, claim=claim)
+
+
+@pytest.mark.parametrize("backend, name", list(parameters()))
+def test_backend(frontend, backend, name, evidence):
+    trial = Trial(CASES[name])
+    if backend != "triton":
+        frontend.require_gpu()
+    if backend == "cudnn":
+        pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
+    try:
+        with backends.only(backend):
+            got = trial.run(DotProductAttention, device_of(frontend))
+    except NotImplementedError as refusal:
+        if backend == "triton" or (frontend.arch == 90 and name in CUDNN_CASES):
+            raise
+        evidence.not_applicable(str(refusal))
+    expect_close(evidence, got, trial.model(), budget(trial.case.dtype))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sink-causal", "max-logit", "max-logit-thd"])
+def test_passes_on_different_backends(frontend, name, evidence):
+    """The Triton kernel's forward pass, and cuDNN's backward pass."""
+    frontend.require_gpu()
+    special = {"sink-causal": Case(softmax="learnable"), "max-logit": Case(max_logit=True)}
+    trial = Trial(special.get(name) or CASES[name])
+    with backends.only("sdpa", "triton") if name in special else contextlib.nullcontext():
+        got = trial.run(DotProductAttention, "cuda")
+    expect_close(evidence, got, trial.model(), budget("bfloat16"))
+
+
+FP8_CASES = {"dense": Case(), "thd": THD, "thd-sink": replace(THD, softmax="learnable"), "alibi": CASES["alibi"]}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("bf16_backward", [False, True])
+@pytest.mark.parametrize("name", [case(name, name, claim=2994 * ("thd" in name)) for name in FP8_CASES])
+def test_fp8(frontend, name, bf16_backward, evidence):
+    trial, recipe = Trial(FP8_CASES[name]), (DelayedScaling, Float8CurrentScaling)[bf16_backward](fp8_dpa=True)
+    with te.autocast(recipe=recipe):
+        got = trial.run(DotProductAttention, device_of(frontend), bf16_backward=bf16_backward)
+    want = trial.model()
+    expect_close(evidence, got, want, budget("bfloat16", fp8=True))
+    assert relative_error(got["out"].numpy(), want["out"].numpy()) > budget("bfloat16"), "nothing was quantized"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["triton", "cudnn"])
+def test_dropout(frontend, backend, evidence):
+    """With the identity for the values, the output shows which probabilities were kept."""
+    if backend == "cudnn":
+        frontend.require_gpu()
+        pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
+    device, size, rate = device_of(frontend), 64, 0.25
+    q, k, grad = torch.randn(3, 2, size, 4, size, device=device, dtype=torch.bfloat16)
+    v = torch.eye(size).to(q)[:, None].expand_as(q).contiguous()
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    module = DotProductAttention(4, size, attention_dropout=rate, qkv_format="bshd", attn_mask_type="no_mask")
+    with backends.only(backend):
+        out, again = module(*leaves).view_as(q), module(*leaves).view_as(q)
+    kept = out != 0
+    deviation = (rate * (1 - rate) / kept.numel()) ** 0.5
+    evidence.error("the share that is dropped", abs(1 - float(kept.double().mean()) - rate), 5 * deviation)
+    assert 0.3 < (kept != (again != 0)).double().mean() < 0.45, "two calls' masks are not independent"
+    wide = [x.double().requires_grad_() for x in (q, k, v)]
+    weights = (torch.einsum("bqhd,bkhd->bqhk", *wide[:2]) / size**0.5).softmax(-1) * kept / (1 - rate)
+    model = torch.einsum("bqhk,bkhd->bqhd", weights, wide[2])
+    got, want = (
+        {name: x.detach().double().cpu() for name, x in zip(("out", "dq", "dk", "dv"), results, strict=True)}
+        for results in ([y, *torch.autograd.grad(y, xs, grad.to(y.dtype))] for y, xs in ((out, leaves), (model, wide)))
+    )
+    expect_close(evidence, got, want, budget("bfloat16"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["causal", "thd-gaps-sink", "bias-1hss"])
+def test_deterministic(frontend, name, monkeypatch):
+    frontend.require_gpu()
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    trial = Trial(replace(CASES[name], queries=(1536, 1536)))
+    first, *others = (trial.run(DotProductAttention, "cuda") for _ in range(3))
+    assert all(torch.equal(other[key], x) for other in others for key, x in first.items())
+
+
+LONG = {
+    "192-128": ((192, 128), None),
+    "256-window": ((256, 256), (1023, 0)),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["any", "triton"])
+@pytest.mark.parametrize("name", LONG)
+def test_memory_is_linear(frontend, name, backend, evidence):
+    """One head's scores would take 8 GiB. What is allowed is in proportion to q, k and v."""
+    frontend.require_gpu()
+    (sizes, window), tokens = LONG[name], 65536
+    module = DotProductAttention(2, sizes, 1, qkv_format="thd", attn_mask_type="padding_causal", window_size=window)
+    shapes = (2, sizes[0]), (1, sizes[0]), (1, sizes[1])
+    leaves = [torch.randn(tokens, *shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    offsets = torch.tensor([0, 0, 100, tokens], dtype=torch.int32, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with backends.only(backend) if backend != "any" else contextlib.nullcontext():
+        out = module(*leaves, cu_seqlens_q=offsets, cu_seqlens_kv=offsets, max_seqlen_q=tokens, max_seqlen_kv=tokens)
+    grads = torch.autograd.grad(out, leaves, out)
+    added = torch.cuda.max_memory_allocated() - before
+    # The output, the gradients, and FP32 sums for each query head's share of them.
+    evidence.error("peak memory over that of q, k and v", added / sum(x.nbytes for x in leaves), 6)
+    assert all(x.isfinite().all() for x in (out, *grads))
