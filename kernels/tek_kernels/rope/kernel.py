@@ -44,14 +44,14 @@ def _rotate_heads(
         second = _load(heads, COUNT, COUNT)
     DTYPE: tl.constexpr = first[0].dtype
     place, channel = positions(token, order), tl.arange(0, first[0].shape[1])[None, :]
-    cos, sin = cos_sin(table + (ROTARY,), place, channel, channel < COUNT, ARCH)
+    cos, sin = cos_sin((table[0], table[1], ROTARY), place, channel, channel < COUNT, ARCH)
     if INTERLEAVED:
         for i in tl.static_range(len(heads)):
             a, b = unzip(widen(first[i], ARCH))
             a, b = rotate(a, b, unzip(cos), unzip(sin), MERGE)
             _store(heads[i], narrow(tl.interleave(a, b), DTYPE, ARCH), 0, COUNT)
     else:
-        later = cos_sin(table + (ROTARY,), place, COUNT + channel, channel < COUNT, ARCH)
+        later = cos_sin((table[0], table[1], ROTARY), place, COUNT + channel, channel < COUNT, ARCH)
         for i in tl.static_range(len(heads)):
             a, b = rotate(widen(first[i], ARCH), widen(second[i], ARCH), (cos, later[0]), (sin, later[1]), MERGE)
             _store(heads[i], narrow(a, DTYPE, ARCH), 0, COUNT)

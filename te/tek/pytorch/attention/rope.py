@@ -11,6 +11,7 @@ from tek.pytorch.device import dense, dtype_name, resolve_device
 from tek.pytorch.mode import untraced
 from tek.pytorch.runner import Program, cached
 from tek.pytorch.tensor.base import plain
+from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.plan import Array
 from tek_kernels.rope import ROPE_MERGE, ROPE_SPLIT, Rope
 from tek_kernels.rope.options import TENSOR_FORMATS
@@ -186,6 +187,8 @@ class _Merge(torch.autograd.Function):
 def _heads(name: str, x: Tensor, tensor_format: str) -> tuple[Tensor, int, int]:
     """x as a plain tensor, and its last two sizes."""
     x = plain(x, name)
+    if dtype_name(x.dtype) not in FLOAT_MAX:
+        raise TypeError(f"{name} has type {dtype_name(x.dtype)}; accepted: {', '.join(FLOAT_MAX)}")
     if tensor_format in TENSOR_FORMATS and x.dim() != len(tensor_format):
         raise ValueError(f"{name} has shape {tuple(x.shape)}; accepted: [{', '.join(tensor_format)}]")
     return x, x.shape[-2], x.shape[-1]
