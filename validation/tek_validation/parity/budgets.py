@@ -1,6 +1,8 @@
 """How much error each kind of arithmetic may add. docs/parity.md derives every formula."""
 
 import math
+import statistics
+from collections.abc import Sequence
 
 from tek_kernels.formats import FORMATS
 from tek_kernels.hardware import why_not_native
@@ -13,6 +15,11 @@ _FP8_UNIT, _FP8_STEP, _PROMOTED_EVERY = 2.0**-13, 32, 128
 _FP32_UNIT, _FP32_STEP = 2.0**-23, 16
 #: Each operand's scale is inverted and applied in FP32, in the product and in the model alike.
 _SCALING_ROUNDINGS = 8
+#: A GPU's exponential, reciprocal and root are each good to about two units, and a formula chains a few.
+_ELEMENTWISE_ROUNDINGS = 8
+_DEVIATIONS = 5
+#: One rounded value moves a whole row or column of a later result, so a large result has few independent errors.
+_INDEPENDENT_ERRORS = 128
 
 
 def summation(terms: int) -> float:
@@ -61,3 +68,19 @@ def quantized_product(a: QuantSpec | None, b: QuantSpec | None) -> float:
     """The RMS relative error of a product whose operands' errors are independent. None is an unquantized operand."""
     left, right = quantization(a), quantization(b)
     return math.sqrt(left**2 + right**2 + (left * right) ** 2)
+
+
+def elementwise(dtype: str) -> float:
+    """The RMS relative error of a few FP32 operations, whose result is rounded to `dtype`."""
+    return math.hypot(ROUNDOFF[dtype] / math.sqrt(3), _ELEMENTWISE_ROUNDINGS * ROUNDOFF["float32"])
+
+
+def propagated(distances: Sequence[float], elements: int) -> float:
+    """The budget of a result that simulated rounding moved by these distances, with room for the luck of one run.
+
+    The length of n independent errors varies by 1/√(2n) of itself. It varies more where a few large errors make it up,
+    as when rounding moves a value across ReLU's kink, and then the simulation's own spread counts.
+    """
+    typical = statistics.fmean(distances)
+    least = typical / math.sqrt(2 * min(elements, _INDEPENDENT_ERRORS))
+    return typical + _DEVIATIONS * max(least, statistics.stdev(distances))

@@ -169,6 +169,10 @@ ALL_WIDENINGS = list(
 )
 
 
+#: On a GPU, a pass by a reference would say nothing about the kernels.
+NO_SLOW_FALLBACK = pytest.mark.filterwarnings("error::tek_kernels.choices.SlowFallbackWarning")
+
+
 def case(label: str, *values: Any, quick: bool = True, claim: int = 0) -> Any:
     """A set of test parameters. `claim` is the bullet of TE's release notes that it is evidence for."""
     marks = [] if quick else [pytest.mark.full]

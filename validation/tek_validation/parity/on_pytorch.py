@@ -1,7 +1,7 @@
 """The PyTorch frontend as a `targets.Frontend`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from tek.pytorch import runner
 from tek_kernels.arrays import NUMPY
 from tek_kernels.plan import Op
 from tek_kernels.spec import QuantSpec
-from tek_validation.parity.recordings import RecordedLayer, layer_state
+from tek_validation.parity.recordings import Recording, layer_state
+from tek_validation.parity.replay import replay, scaling_state
 from tek_validation.parity.targets import Batch, Frontend, Step, cpu_name
 
 _FP8_TYPES = {"e4m3": te.DType.kFloat8E4M3, "e5m2": te.DType.kFloat8E5M2}
@@ -57,7 +58,7 @@ def _quantizer(spec: QuantSpec, scale: float, device: torch.device) -> Any:
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """An unquantized FP32 GEMM follows torch's setting, which NGC's images change to TF32."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
@@ -71,16 +72,16 @@ class Adapter(Frontend):
     name = "pytorch"
 
     def __init__(self, use_gpu: bool) -> None:
-        self._device, self.device = torch.device("cpu"), cpu_name("torch")
+        self.torch_device, self.device = torch.device("cpu"), cpu_name("torch")
         if use_gpu and torch.version.cuda and torch.cuda.is_available():
             major, minor = torch.cuda.get_device_capability(0)
-            self._device, self.arch = torch.device("cuda", 0), 10 * major + minor
+            self.torch_device, self.arch = torch.device("cuda", 0), 10 * major + minor
             self.device = torch.cuda.get_device_name(0)
 
     def put(self, x: np.ndarray) -> torch.Tensor:
         """By way of integers, since torch does not know NumPy's BF16."""
         words = torch.from_numpy(np.array(x, order="C").view(f"i{x.itemsize}"))
-        return words.view(getattr(torch, x.dtype.name)).to(self._device)
+        return words.view(getattr(torch, x.dtype.name)).to(self.torch_device)
 
     def get(self, x: Any) -> np.ndarray:
         words = x.detach().view(getattr(torch, f"int{8 * x.element_size()}"))
@@ -92,50 +93,38 @@ class Adapter(Frontend):
         return results
 
     def _quantize(self, spec: QuantSpec, x: np.ndarray, scale: float) -> dict[str, np.ndarray]:
-        tensor = _quantizer(spec, scale, self._device)(self.put(x))
+        tensor = _quantizer(spec, scale, self.torch_device)(self.put(x))
         fields = (_BLOCK_FIELDS if spec.block else _PER_TENSOR_FIELDS) | (_AMAX_FIELDS if spec.fmt == "e2m1" else {})
         arrays = {name: self.get(getattr(tensor, field)) for name, field in fields.items()}
         if spec.scaling == "mx":  # TE keeps this column copy in the input's orientation
             arrays |= {name: arrays[name].T for name in ("col_data", "col_scale")}
         return arrays
 
-    def _passes(
-        self, init: dict[str, Any], state: dict[str, np.ndarray], recipe: Recipe | None, batches: Sequence[Batch]
-    ) -> Iterator[dict[str, np.ndarray]]:
-        """Each step's results, under the names that the recordings use."""
-        layer = te.Linear(**init, device=self._device, params_dtype=getattr(torch, batches[0].x.dtype.name))
-        layer.load_state_dict({name: self.put(x).cpu() for name, x in state.items()})
-        for batch in batches:
-            x = self.put(batch.x).requires_grad_()
-            layer.zero_grad()
-            with _without_tf32():
-                with te.autocast(enabled=recipe is not None, recipe=recipe):
-                    y = layer(x)
-                y.backward(self.put(batch.grad))
-            results = {"out0": y, "grad/arg0": x.grad} | {f"grad/{n}": p.grad for n, p in layer.named_parameters()}
-            if recipe and recipe.delayed():
-                for side in ("fwd", "bwd"):
-                    meta = layer.fp8_meta[f"scaling_{side}"]
-                    results |= {f"scale_{side}": meta.scale, f"amax_history_{side}": meta.amax_history}
-            yield {name: self.get(value) for name, value in results.items()}
-
     def _train(
         self, recipe: Recipe | None, weight: np.ndarray, bias: np.ndarray, batches: Sequence[Batch]
     ) -> list[Step]:
-        init = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
-        return [
-            Step(
-                {"y": got["out0"], "dx": got["grad/arg0"], "dw": got["grad/weight"], "db": got["grad/bias"]},
-                layer_state(got),
-            )
-            for got in self._passes(init, {"weight": weight, "bias": bias}, recipe, batches)
-        ]
+        dtype = getattr(torch, batches[0].x.dtype.name)
+        layer, steps = te.Linear(weight.shape[1], weight.shape[0], device=self.torch_device, params_dtype=dtype), []
+        layer.load_state_dict({"weight": self.put(weight).cpu(), "bias": self.put(bias).cpu()})
+        for batch in batches:
+            x = self.put(batch.x).requires_grad_()
+            layer.zero_grad()
+            with without_tf32():
+                with te.autocast(enabled=recipe is not None, recipe=recipe):
+                    y = layer(x)
+                y.backward(self.put(batch.grad))
+            results = {"y": y, "dx": x.grad, "dw": layer.weight.grad, "db": layer.bias.grad}
+            state = scaling_state(layer) if recipe and recipe.delayed() else {}
+            steps.append(Step(self._get_all(results), layer_state(self._get_all(state))))
+        return steps
 
-    def replay(self, layer: RecordedLayer) -> dict[str, np.ndarray]:
+    def _get_all(self, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return {name: self.get(x) for name, x in tensors.items()}
+
+    def replay(self, recording: Recording) -> dict[str, np.ndarray]:
         """The last step of a recording, with its own arguments and state dict."""
-        results = list(self._passes(layer.init, layer.state_dict, layer.recipe, layer.batches))[-1]
-        self.expect_kernels_of(layer.recipe)
-        return results
+        with without_tf32():
+            return self._get_all(replay(recording, self.put, self.torch_device))
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()

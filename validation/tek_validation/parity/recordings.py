@@ -34,8 +34,10 @@ CASTS = {
     "cast_nvfp4_d2": nvfp4(square=True),
 }
 LAYERS = ("fp8_delayed", "fp8_current", "fp8_block", "linear_split")
+#: Everything else: calls that only the PyTorch frontend has.
+CALLS = sorted({path.stem for path in FOLDER.glob("*.safetensors")} - {*CASTS, *LAYERS})
 
-_TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": np.uint8}
+_TYPES = {"F32": "f4", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8", "BOOL": "?", "U8": "u1", "F8_E4M3": "u1"}
 _RECORDED_AS = {
     "row_data": ("data", "rowwise_data"),
     "row_scale": ("scale_inv", "rowwise_scale_inv", "scale"),
@@ -85,44 +87,61 @@ def layer_state(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     }
 
 
-class RecordedLayer(NamedTuple):
-    init: dict[str, Any]  # the arguments of `Linear`
-    recipe: recipes.Recipe | None
-    state_dict: dict[str, np.ndarray]
-    batches: list[Batch]
-    want: dict[str, np.ndarray]  # the last step's results, under TE's names
+class Recording(NamedTuple):
+    """One call of a module or function, repeated for as many steps as `case` says."""
+
+    case: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def folder(self, name: str) -> dict[str, np.ndarray]:
+        """`state` is the state dict, and `want` the last step's results."""
+        return {key.partition("/")[2]: x for key, x in self.arrays.items() if key.startswith(name + "/")}
+
+    @property
+    def init(self) -> dict[str, Any]:
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in self.case["init"].items()}
+
+    @property
+    def recipe(self) -> recipes.Recipe | None:
+        return getattr(recipes, self.case["recipe"][0])(**self.case["recipe"][1]) if self.case["recipe"] else None
+
+    @property
+    def gains(self) -> tuple[float, ...]:
+        return _GAINS[: self.case["steps"]]
 
     @property
     def allowance(self) -> float:
-        """The relative error allowed in each result."""
-        return 2e-3 if self.recipe else 1e-3
+        """The relative error allowed in each result. Between two GEMMs, a last bit can change an FP8 code."""
+        if self.case["dtype"] == "bfloat16":
+            return 1e-2
+        return (2e-3 if self.case["target"] == "pytorch.Linear" else 2e-2) if self.recipe else 1e-3
 
-    def joined(self, arrays: Mapping[str, np.ndarray], name: str, prefix: str = "") -> np.ndarray:
+
+class RecordedLayer(Recording):
+    """A recording of `Linear`, in the terms that both frontends share."""
+
+    def _joined(self, folder: str, name: str) -> np.ndarray:
         """The weight or the bias, or their gradients, with the parts of `parameters_split` put together."""
         parts = [f"{part}_" for part in self.init.get("parameters_split", ())] or [""]
-        return np.concatenate([arrays[prefix + part + name] for part in parts])
+        return np.concatenate([self.arrays[f"{folder}/{part}{name}"] for part in parts])
 
     @property
     def problem(self) -> Problem:
-        return Problem(self.joined(self.state_dict, "weight"), self.joined(self.state_dict, "bias"), self.batches)
+        batches = [Batch(self.arrays["arg0"] * np.float32(gain), self.arrays["grad_out0"]) for gain in self.gains]
+        return Problem(self._joined("state", "weight"), self._joined("state", "bias"), batches)
 
     @property
     def results(self) -> dict[str, np.ndarray]:
-        """`want` as `targets.Step` has it, results and state together."""
-        want = self.want
-        gradients = {"dw": self.joined(want, "weight", "grad/"), "db": self.joined(want, "bias", "grad/")}
+        """What was recorded as `targets.Step` has it, results and state together."""
+        want = self.folder("want")
+        gradients = {"dw": self._joined("want/grad", "weight"), "db": self._joined("want/grad", "bias")}
         return {"y": want["out0"], "dx": want["grad/arg0"], **gradients, **layer_state(want)}
 
 
-def recorded_layer(name: str) -> RecordedLayer:
+def recorded_call(name: str) -> Recording:
     with safe_open(FOLDER / f"{name}.safetensors", "np") as file:
-        case = json.loads(file.metadata()["case"])
-    arrays = _arrays(name)
-    init = {key: tuple(value) if isinstance(value, list) else value for key, value in case["init"].items()}
-    recipe = getattr(recipes, case["recipe"][0])(**case["recipe"][1]) if case["recipe"] else None
-    batches = [Batch(arrays["arg0"] * np.float32(gain), arrays["grad_out0"]) for gain in _GAINS[: case["steps"]]]
-    state, want = (
-        {key.removeprefix(folder): x for key, x in arrays.items() if key.startswith(folder)}
-        for folder in ("state/", "want/")
-    )
-    return RecordedLayer(init, recipe, state, batches, want)
+        return Recording(json.loads(file.metadata()["case"]), _arrays(name))
+
+
+def recorded_layer(name: str) -> RecordedLayer:
+    return RecordedLayer(*recorded_call(name))

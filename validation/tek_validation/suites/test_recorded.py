@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 
 from tek_kernels.quantize import QUANTIZE, Quantize
+from tek_validation.parity.catalogue import NO_SLOW_FALLBACK
 from tek_validation.parity.compare import expect_identical, relative_error
-from tek_validation.parity.recordings import CAST_SCALE, CASTS, LAYERS, recorded_cast, recorded_layer, without_padding
+from tek_validation.parity.recordings import (
+    CALLS,
+    CAST_SCALE,
+    CASTS,
+    LAYERS,
+    recorded_call,
+    recorded_cast,
+    recorded_layer,
+    without_padding,
+)
 
 
 def expect_recorded(evidence, name, cast):
@@ -34,7 +44,8 @@ def test_quantizer(frontend, name, evidence):
 def test_layer(frontend, name, evidence):
     layer = recorded_layer(name)
     if frontend.name == "pytorch":  # the recorded arguments, state dict and names apply as they are
-        got, want = frontend.replay(layer), layer.want
+        got, want = frontend.replay(layer), layer.folder("want")
+        frontend.expect_kernels_of(layer.recipe)
     else:
         last = frontend.train(layer.recipe, *layer.problem)[-1]
         got, want = last.results | last.state, layer.results
@@ -43,3 +54,14 @@ def test_layer(frontend, name, evidence):
             expect_identical(evidence, key, {key: got[key]}, {key: want[key]})
         else:
             evidence.error(key, relative_error(got[key], want[key]), layer.allowance)
+
+
+@NO_SLOW_FALLBACK
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+def test_call(frontend, name, evidence):
+    recording = recorded_call(name)
+    got, want = frontend.replay(recording), recording.folder("want")
+    floor = 1e-3 * np.linalg.norm(want["out0"].astype(np.float64))  # some gradients are zero but for rounding
+    for key in want:
+        evidence.error(key, relative_error(got[key], want[key], floor), recording.allowance)

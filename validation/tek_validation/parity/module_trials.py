@@ -1,0 +1,120 @@
+"""Run a PyTorch module and its model on the same parameters, inputs and upstream gradients."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tek.pytorch as te
+from tek.common.recipe import Recipe
+from tek.common.scheme import resolve
+from tek_validation.parity import budgets
+from tek_validation.parity.module_models import Model
+from tek_validation.parity.modules import BATCH, HEAD_SIZE, HIDDEN, LENGTHS, MEMORY, SEQUENCE, Module
+from tek_validation.parity.noise import Exact, Noisy
+from tek_validation.parity.on_pytorch import without_tf32
+
+Results = dict[str, Tensor]
+
+_NOISY_RUNS = 8
+_DIFFERENTIATED = ("x", "encoder_output")
+
+
+class Distance(NamedTuple):
+    """Both relative to the model's result, unless that is smaller than the budget: some gradients are zero."""
+
+    error: float
+    budget: float
+
+
+def _normal(seed: int, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Exact in every working type, so that the model and the module start from the same numbers."""
+    values = mean + std * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.half().bfloat16().double()
+
+
+def _parameter(seed: int, name: str, shape: torch.Size, zero_centered: bool) -> Tensor:
+    """Every product is about as large as its input, and no gain or bias is near its default."""
+    if len(shape) == 2:
+        return _normal(seed, *shape, std=shape[1] ** -0.5)
+    return _normal(seed, *shape, mean=float(name.endswith("weight") and not zero_centered), std=0.25)
+
+
+def _inputs(module: Module) -> dict[str, Any]:
+    layout = module.options.get("attn_input_format", "sbhd")
+    tokens = {"sbhd": (SEQUENCE, BATCH), "bshd": (BATCH, SEQUENCE), "thd": (sum(LENGTHS),)}[layout]
+    inputs: dict[str, Any] = {"x": _normal(1, *tokens, HIDDEN, mean=0.25)}
+    if module.options.get("layer_type") == "decoder" or module.options.get("attention_type") == "cross":
+        inputs["encoder_output"] = _normal(2, MEMORY, BATCH, HIDDEN)
+    if layout == "thd":
+        starts = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32)
+        inputs |= {"cu_seqlens_q": starts, "cu_seqlens_kv": starts, "max_seqlen_q": SEQUENCE, "max_seqlen_kv": SEQUENCE}
+    if module.rotary:
+        angles = torch.outer(torch.arange(SEQUENCE), torch.logspace(0, -2, int(module.rotary * HEAD_SIZE) // 2))
+        paired = angles.repeat_interleave(2, 1) if module.options.get("rotary_pos_interleaved") else angles.repeat(1, 2)
+        inputs["rotary_pos_emb"] = paired[:, None, None]
+    return inputs
+
+
+def _differentiate(function: Callable[..., Any], inputs: dict[str, Any], parameters: Mapping[str, Tensor]) -> Results:
+    """The outputs, and the gradients when each has an upstream gradient."""
+    leaves = {name: inputs[name].detach().requires_grad_() for name in _DIFFERENTIATED if name in inputs}
+    x, *rest = (inputs | leaves).items()
+    result = function(x[1], **dict(rest))
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    upstream = [_normal(3 + i, *y.shape).to(y) for i, y in enumerate(outputs)]
+    leaves |= parameters
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+    names = [*(f"output {i}" for i in range(len(outputs))), *(f"gradient of {name}" for name in leaves)]
+    return {name: value.detach() for name, value in zip(names, [*outputs, *gradients], strict=True)}
+
+
+class Trial:
+    def __init__(self, module: Module, dtype: str, recipe: Recipe | None, device: torch.device) -> None:
+        self._module, self._dtype, self._recipe, self._device = module, dtype, recipe, device
+        self._ours = getattr(te, module.name)(**module.options, params_dtype=getattr(torch, dtype), device=device)
+        self._inputs, self._parameters = _inputs(module), {}
+        for seed, (name, parameter) in enumerate(sorted(self._ours.named_parameters()), 10):
+            value = _parameter(seed, name, parameter.shape, module.options.get("zero_centered_gamma", False))
+            parameter.data.copy_(value)
+            self._parameters[name] = value.requires_grad_()
+
+    def _run_ours(self) -> Results:
+        """Under delayed scaling, a first step fills the history."""
+        dtype = getattr(torch, self._dtype)
+        inputs = {
+            name: x.to(self._device, dtype if name in _DIFFERENTIATED else x.dtype) if isinstance(x, Tensor) else x
+            for name, x in self._inputs.items()
+        }
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with te.autocast(enabled=self._recipe is not None, recipe=self._recipe):
+                return self._ours(*args, **kwargs)
+
+        torch.manual_seed(0)  # for stochastic rounding
+        with without_tf32():
+            for _ in range(2 if self._recipe and self._recipe.delayed() else 1):
+                results = _differentiate(forward, inputs, dict(self._ours.named_parameters()))
+        if wrong := [name for name, value in results.items() if value.dtype != dtype]:
+            raise AssertionError(f"{wrong[0]} is {results[wrong[0]].dtype}, not {dtype}")
+        return {name: value.double().cpu() for name, value in results.items()}
+
+    def _run_model(self, arithmetic: Exact) -> Results:
+        model = getattr(Model(self._module.options, self._parameters, arithmetic), self._module.name)
+        return _differentiate(model, self._inputs, self._parameters)
+
+    def distances(self, arch: int) -> dict[str, Distance]:
+        """How far each of the module's results is from the exact model's, and how far it may be."""
+        scheme = resolve(self._recipe) if self._recipe else None
+        got, want = self._run_ours(), self._run_model(Exact())
+        noisy = [self._run_model(Noisy(self._dtype, scheme, arch, seed)) for seed in range(_NOISY_RUNS)]
+        distances = {}
+        for name, exact in want.items():
+            if got[name].shape != exact.shape:
+                raise AssertionError(f"{name} has the shape {got[name].shape}, not {exact.shape}")
+            budget = budgets.propagated([float((run[name] - exact).norm()) for run in noisy], exact.numel())
+            size = max(float(exact.norm()), budget)
+            distances[name] = Distance(float((got[name] - exact).norm()) / size, budget / size)
+        return distances
