@@ -3,10 +3,7 @@
 import pytest
 
 from tek_perf.timing import STOPWATCH
+from tek_validation.parity.catalogue import NO_SLOW_FALLBACK
 
 #: The marks of a file whose cases take the `contest` fixture.
-CONTEST = [
-    pytest.mark.gpu,
-    pytest.mark.benchmark(timer=STOPWATCH),
-    pytest.mark.filterwarnings("error::tek_kernels.choices.SlowFallbackWarning"),
-]
+CONTEST = [pytest.mark.gpu, pytest.mark.benchmark(timer=STOPWATCH), NO_SLOW_FALLBACK]
