@@ -15,7 +15,7 @@ from tek_kernels.rope.angles import cos_sin, positions, rotate, unzip
 def _load(heads: tl.tuple, START: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
     """`COUNT` channels from `START` of each head, which is (source, target, mask)."""
     channel = tl.arange(0, triton.next_power_of_2(COUNT))[None, :]
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(len(heads)):
         tiles += (tl.load(heads[i][0] + (START + channel), mask=heads[i][2] & (channel < COUNT)),)
     return tiles
@@ -76,9 +76,11 @@ def _move_part(
     """Move the heads from `head0` on, if this part has them. Gives `head0` as the next part counts."""
     ROTARY: tl.constexpr = PART.rotary
     REST: tl.constexpr = PART.width - PART.rotary
+    COUNT: tl.constexpr = HEADS if PART.heads > HEADS else PART.heads
     if (head0 >= 0) & (head0 < PART.heads):
-        row, heads = token.to(tl.int64)[:, None], ()
-        for i in tl.static_range(HEADS if PART.heads > HEADS else PART.heads):
+        row = token.to(tl.int64)[:, None]
+        heads: tl.tuple = ()
+        for i in tl.static_range(COUNT):
             head = head0 + i
             column = PART.first + head // PART.run * PART.stride + head % PART.run * PART.width
             in_packed = packed + row * (PART.heads // PART.run * PART.stride) + column

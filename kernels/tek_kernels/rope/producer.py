@@ -45,7 +45,8 @@ def _gather(
     x = widen(tl.load(source + (rows[0].to(tl.int64) * stride + offset) * LANES + lane, mask=inside, other=0.0), ARCH)
     rotated, cos, sin = inside & (channel < rotary), x, x
     if Q.rotary + K.rotary > 0:
-        of_q, of_k = tables[Q.rotary == 0], tables[K.rotary > 0]  # a missing table's stand-in is never read
+        # A missing table's stand-in is never read.
+        of_q, of_k = tables[0 if Q.rotary > 0 else 1], tables[1 if K.rotary > 0 else 0]
         table = tl.where(in_q, of_q[0], of_k[0]), tl.where(in_q, of_q[1], of_k[1]), rotary * LANES
         cos, sin = cos_sin(table, rows[2], channel * LANES + lane, channel < rotary, ARCH)
     return x, cos, sin, rotated

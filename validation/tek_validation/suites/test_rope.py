@@ -121,7 +121,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     [
         case(f"sm_{arch}-{name}", arch, PROBLEMS[name], quick=(arch, name) == (LOCAL, "grouped"))
         for arch in ARCHITECTURES
-        for name in (*QUICK, "partial")
+        for name in (PROBLEMS if arch == LOCAL else (*QUICK, "partial"))
     ],
 )
 def test_builds(arch, problem, evidence):

@@ -1,5 +1,6 @@
 """Rotary position embedding, alone or fused with the split of a projection into queries, keys and values."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.arrays import arrays_on
+from tek.pytorch.casting import Source
 from tek.pytorch.device import dense, dtype_name, resolve_device
 from tek.pytorch.mode import untraced
 from tek.pytorch.runner import Program, cached
 from tek.pytorch.tensor.base import plain
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.plan import Array
-from tek_kernels.rope import ROPE_MERGE, ROPE_SPLIT, Rope
+from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_kernels.rope.options import TENSOR_FORMATS
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
@@ -93,6 +95,12 @@ def _merger(options: Rope, tables: _Tables, shape: torch.Size, dtype: torch.dtyp
     return Program(ROPE_MERGE, options, _part_arrays(options, shape, dtype) | _table_arrays(tables, device), device)
 
 
+@cached
+def _source(options: Rope, tables: _Tables, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Source:
+    inputs = _part_arrays(options, shape, dtype) | _table_arrays(tables, device)
+    return Source(ROPE_MERGE_CAST, functools.partial(MergeCast, options), inputs, device)
+
+
 def _table(name: str, x: Any) -> Tensor:
     """Angles as dense FP32, and indices as dense int32."""
     angles = name.endswith("freqs")
@@ -138,6 +146,11 @@ class QKVSplit:
         """The gradient [*tokens, packed width], from gradients of the shapes and type that `split` gave."""
         dq = grads[0]
         return _merger(self.options, self._key, dq.shape, dq.dtype, dq.device).call(*map(dense, grads), *self.tables)[0]
+
+    def source(self, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Source, tuple[Tensor, ...]]:
+        """The merge and its inputs, for `Caster.produce` to quantize as the matrix [tokens, packed width]."""
+        inputs = dense(dq), dense(dk), dense(dv), *self.tables
+        return _source(self.options, self._key, dq.shape, dq.dtype, dq.device), inputs
 
     def __call__(self, qkv: Tensor) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled():

@@ -9,8 +9,10 @@ from tek.pytorch.attention.rope import (
     apply_fused_qkv_rotary_pos_emb,
     apply_rotary_pos_emb,
 )
+from tek.pytorch.casting import Caster
 from tek.pytorch.tests.support import assert_same, randn
 from tek_kernels.rope import Rope
+from tek_kernels.spec import QuantSpec
 
 S, B, H, D = 10, 3, 4, 16
 
@@ -90,6 +92,15 @@ def test_merge_undoes_an_unrotated_split(device):
     parts = splitter.split(qkv)
     assert_same(parts, list(qkv.view(S, B, -1, D).split([H, 2, 2], 2)))
     assert_same(splitter.merge(*parts), qkv)
+
+
+def test_a_caster_takes_the_merge_as_its_source(freqs, device):
+    splitter, caster = QKVSplit(Rope(H, D, 2), freqs, freqs), Caster(QuantSpec("current", "e5m2"), device)
+    grads = [randn(S, B, heads, D, device=device, seed=seed) for seed, heads in enumerate((H, 2, 2))]
+    shape = S * B, (H + 4) * D
+    (got,) = caster.produce(*splitter.source(*grads), True, False, False, None)
+    (want,) = caster.cast(splitter.merge(*grads), *shape, True, False, None)
+    assert_same(*(caster.restore(copy, *shape, torch.float32) for copy in (got, want)))
 
 
 def test_learned_angles_and_second_derivatives(t, freqs):
