@@ -16,7 +16,8 @@
 
 It gives `out`, in q's format, and the natural logarithm `lse` of each softmax's denominator, sink included: FP32
 [batch, heads, queries], or [tokens, heads] for thd. With `max_logit` it also gives each query's largest score as
-`row_max`, shaped like `lse`. Padding, whatever it holds, and queries that see nothing give zeros, and -inf in those two.
+`row_max`, shaped like `lse`. Padding, whatever it holds, and queries that see nothing give zeros, and -inf in
+those two.
 
 `ATTENTION_BACKWARD` takes the same inputs with `out`, `lse` and `dout`, and gives `dq`, `dk` and `dv`, or overwrites
 them if they are inputs. With a sink it gives `dsink`, shaped like `lse`. With `bias_grad` it gives `dbias`, in four

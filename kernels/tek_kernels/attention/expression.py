@@ -144,7 +144,7 @@ def lower(expr: Expr, dtypes: dict[str, str]) -> tuple[Step, ...]:
 
     def leaf(node: Expr) -> Step:
         if node.op == "tensor":
-            kind = next((kind for kind in _CASTS if kind in dtypes[node.value]))
+            kind = next(kind for kind in _CASTS if kind in dtypes[node.value])
             return Step("tensor", kind, value=list(dtypes).index(node.value))
         if node.op == "constant":
             whole = node.value.lstrip("-").isdigit()

@@ -41,7 +41,6 @@ class Problem(NamedTuple):
     v_size: int
     dtype: str
     tensors: dict[str, Array]  # those that expressions read, each with four dimensions
-    extent: tuple[int, int]  # the queries and keys of a sequence that all of those cover
     out: Array
     lse: Array
 
@@ -125,11 +124,7 @@ def problem_of(options: Attention, inputs: Mapping[str, Array], backward: bool) 
         known |= {"out", "dout", "lse", *GRADIENTS}
     for name in sorted(inputs.keys() - known):
         refuse(name, inputs[name], "nothing, with these options")
-    rows, columns = (
-        min([side.tokens] + [x.shape[axis] for x in tensors.values() if x.shape[axis] != 1])
-        for axis, side in ((2, q), (3, kv))
-    )
-    return Problem(batch, q, kv, q_shape[-1], v_size, dtype, tensors, (rows, columns), out, lse)
+    return Problem(batch, q, kv, q_shape[-1], v_size, dtype, tensors, out, lse)
 
 
 def _check_backward(
@@ -182,4 +177,5 @@ def reads_in_place(name: str, array: Array, strides: tuple[int, ...], offset: in
         return array.shape[-1] % whole != 0 or all(step and step % whole == 0 for step in steps[:-1])
     if name in ("sink", "seed", "page_table") or name.startswith(("lengths_", "cu_seqlens_")):
         return steps == [1] or not steps or strides == (array.shape[-1], 1)
-    return True
+    # Only an expression's tensors that vary by query and by key are read in vectors.
+    return not offset or name in ("lse", "slopes") or len(strides) < 2 or 0 in strides[-2:] or 1 in array.shape[-2:]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tek_kernels.arrays import Arrays, Tensor
+from tek_kernels.attention.arguments import LEAST_EXPONENT
 from tek_kernels.attention.expression import Step
 from tek_kernels.attention.options import Attention
 from tek_kernels.attention.problem import Side, dbias_array, problem_of, score_steps
@@ -35,14 +36,17 @@ def evaluate(xp: Arrays, steps: Sequence[Step], leaves: dict[str, Tensor], tenso
     return values[-1]
 
 
-def round_to_fp8(xp: Arrays, x: Tensor, fmt: str = "e4m3") -> Tensor:
+def round_to_fp8(xp: Arrays, x: Tensor) -> Tensor:
     """Round with the power-of-two scale that takes each row's amax to [128, 256).
 
     Kernels share a scale among a block of rows, which changes only the elements that then underflow.
     """
     largest = xp.amax(x, (-1,))
-    step = xp.bitcast(xp.clip((xp.bitcast(largest, "int32") >> 23) - 7, 1, 254) << 23, "float32") + largest * 0
-    return xp.decode_fp8(xp.encode_fp8(x / step, fmt), fmt) * step
+    step = (
+        xp.bitcast(xp.clip((xp.bitcast(largest, "int32") >> 23) - 7, LEAST_EXPONENT, 254) << 23, "float32")
+        + largest * 0
+    )
+    return xp.decode_fp8(xp.encode_fp8(x / step, "e4m3"), "e4m3") * step
 
 
 class _Sequences:
@@ -100,8 +104,8 @@ class _Call:
         self.steps, self.back_steps = score_steps(options, problem)
         self.tensors = [inputs[name].reshape(array.shape) for name, array in problem.tensors.items()]
 
-    def operand(self, x: Tensor, fmt: str = "e4m3") -> Tensor:
-        return round_to_fp8(self.xp, x, fmt) if self.options.fp8 else x
+    def operand(self, x: Tensor) -> Tensor:
+        return round_to_fp8(self.xp, x) if self.options.fp8 else x
 
     def bands(self) -> Iterator[tuple[slice, dict[str, Tensor], list[Tensor], Tensor]]:
         """Each band's rows, the leaves and tensors of its expressions, and its scores, which are -inf where hidden."""

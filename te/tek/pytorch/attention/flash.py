@@ -83,7 +83,7 @@ def forward(options: Attention, q: Tensor, k: Tensor, v: Tensor, **inputs: Tenso
 def backward(
     options: Attention, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, **inputs: Any
 ) -> Gradients:
-    """Takes the forward pass's inputs, and optionally `dq`, `dk` and `dv` to write into, such as views of one buffer."""
+    """Takes the forward pass's inputs, and may take `dq`, `dk` and `dv` to write into, such as views of one buffer."""
     given = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout, **inputs}
     results = _run(ATTENTION_BACKWARD, options, given)
     dbias, dsink = results.get("dbias"), results.get("dsink")
