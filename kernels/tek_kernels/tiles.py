@@ -11,6 +11,7 @@ class Tile(NamedTuple):
     warps: int
     run: int = 1  # consecutive rows that one thread holds: see `pieces.tile.load_tile`
     ahead: int = 0  # how many tiles ahead a program prefetches: see `pieces.tile.prefetch_tile`
+    registers: int = 0  # a cap for each thread, where more programs at once are worth it
 
     @property
     def constants(self) -> dict[str, int]:
@@ -31,6 +32,17 @@ _HOPPER = {
     "nvfp4-stochastic": Tile(64, 64, 1, 16),
     "nvfp4-4over6": Tile(32, 64, 2, 4),
     "dequantize": Tile(32, 128, 8),
+    "plain": Tile(32, 128, 4),
+    # Producers use the tiles above, unless they have their own. Those that read more hold fewer elements a thread.
+    "gated amax": Tile(32, 256, 8),
+    "gated-gradient amax": Tile(32, 128, 4),
+    "gated block": Tile(128, 128, 8, 8, 64),
+    "gated mx": Tile(64, 128, 4, 8, 64),
+    "gradient amax": Tile(32, 256, 8),
+    "gradient block": Tile(128, 128, 8, 8, 64),
+    "gradient mx": Tile(64, 128, 4, 8, 64),
+    "gated-gradient block": Tile(128, 128, 8, 8, 64),
+    "gated-gradient mx": Tile(32, 128, 4, 4, 64),
 }
 
 #: Only Hopper has been measured. Other architectures use its table.
@@ -41,8 +53,9 @@ def table_for(arch: int) -> dict[str, Tile]:
     return TILES.get(arch, _HOPPER)
 
 
-def tile_for(kind: str, arch: int) -> Tile:
-    return table_for(arch)[kind]
+def tile_for(kind: str, arch: int, producer: str = "") -> Tile:
+    table = table_for(arch)
+    return table.get(f"{producer} {kind}") or table[kind]
 
 
 def amax_kind(spec: QuantSpec, col: bool) -> str:
@@ -56,3 +69,42 @@ def cast_kind(spec: QuantSpec) -> str:
     if spec.scaling == "block" and spec.square:
         return "block-square"
     return spec.scaling if spec.block else "tensor"
+
+
+class RowTile(NamedTuple):
+    """For kernels that hold whole rows. Wider rows than `cols` go in chunks."""
+
+    rows: int
+    cols: int
+    warps: int
+    programs: int = 0  # of a kernel that loops over the rows
+
+
+#: Narrowest first. They were measured on Hopper, which has 132 multiprocessors.
+ROW_TILES = {
+    "norm": [
+        RowTile(32, 64, 4),
+        RowTile(16, 128, 4),
+        RowTile(8, 256, 4),
+        RowTile(4, 512, 4),
+        RowTile(4, 1024, 4),
+        RowTile(1, 2048, 4),
+        RowTile(1, 4096, 4),
+        RowTile(1, 8192, 8),
+        RowTile(1, 16384, 16),
+    ],
+    "norm gradient": [
+        RowTile(32, 64, 4, 528),
+        RowTile(16, 128, 4, 528),
+        RowTile(8, 256, 4, 528),
+        RowTile(4, 512, 4, 528),
+        RowTile(4, 1024, 8, 264),
+        RowTile(2, 2048, 8, 264),
+        RowTile(1, 4096, 8, 264),
+        RowTile(1, 8192, 16, 132),
+    ],
+}
+
+
+def row_tile_for(kind: str, cols: int) -> RowTile:
+    return next((tile for tile in ROW_TILES[kind] if cols <= tile.cols), ROW_TILES[kind][-1])

@@ -34,6 +34,8 @@ _E2M1_SIZE = tl.constexpr("""{
     min.s32 low, low, middle;
     min.s32 $0, low, high;
 }""")
+_WIDEN_BF16 = tl.constexpr("{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xFFFF0000; }")
+_WIDEN_FP16 = tl.constexpr("{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }")
 _SHIFT_IN_SIGN = tl.constexpr("shf.l.wrap.b32 $0, $1, $2, 1;")
 
 
@@ -75,6 +77,27 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
         result = tl.where(x != x, 0x7FFF, rounded).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def widen_once(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """`widen`, hidden from Triton, which would move a later transpose ahead of it and compute all between twice."""
+    if ARCH == 0 or x.dtype == tl.float32:
+        result = widen(x, ARCH)
+    else:
+        asm: tl.constexpr = _WIDEN_BF16 if x.dtype == tl.bfloat16 else _WIDEN_FP16
+        result = tl.inline_asm_elementwise(asm, "=r,=r,r", [x], tl.float32, True, 2)
+    return result
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """FP32 values, rounded to what another float type holds. The conversion of a pair is the faster instruction."""
+    if ARCH > 0 and tl.bfloat16 == DTYPE:
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        result = widen_once(narrow(x, DTYPE, ARCH), ARCH)
     return result
 
 

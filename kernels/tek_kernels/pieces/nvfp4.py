@@ -11,9 +11,8 @@ from tek_kernels.pieces.numbers import (
     divide,
     encode_e2m1,
     encode_fp8,
-    narrow,
+    round_to,
     tile_amax,
-    widen,
 )
 
 
@@ -40,7 +39,7 @@ def hadamard(x: tl.tensor, SIGNS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor
     Four additions an element, in registers. A tensor-core product would not round as the reference does.
     """
     even, odd = _last_pairs(x, SIGNS)
-    return _round_to_bf16(tl.reshape(_butterfly(even, odd), x.shape), ARCH)
+    return round_to(tl.reshape(_butterfly(even, odd), x.shape), tl.bfloat16, ARCH)
 
 
 @triton.jit
@@ -50,18 +49,8 @@ def hadamard_amax(x: tl.tensor, SIGNS: tl.constexpr, ARCH: tl.constexpr) -> tl.t
     The larger of |a + b| and |a - b| is |a| + |b|, and rounding keeps order.
     """
     even, odd = _last_pairs(x, SIGNS)
-    largest = _round_to_bf16(tile_amax(tl.abs(even) + tl.abs(odd), ARCH), ARCH)
+    largest = round_to(tile_amax(tl.abs(even) + tl.abs(odd), ARCH), tl.bfloat16, ARCH)
     return largest + (largest - largest)
-
-
-@triton.jit
-def _round_to_bf16(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """The packing conversion, with zero in its lower half, is the rounded FP32 word in one fast instruction."""
-    if ARCH == 0:
-        result = widen(narrow(x, tl.bfloat16, ARCH), ARCH)
-    else:
-        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
-    return result
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from tek_kernels.pieces.numbers import (
     record_amax,
     tile_amax,
 )
+from tek_kernels.pieces.sums import store_column_sums
 from tek_kernels.pieces.tile import scale_offsets, store_tile
 
 
@@ -185,6 +186,31 @@ def _store_copy(
 
 
 @triton.jit
+def measure_tile(
+    x: tl.tensor,
+    row0: tl.tensor,
+    col0: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_amax: tl.tensor,
+    amax_t: tl.tensor,
+    ROW_SCALED: tl.constexpr,
+    SIGNS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """The pass before the store, for the recipes that need one: raise the amax of each copy."""
+    if ROW_SCALED:
+        row, col = row0 + tl.arange(0, x.shape[0])[:, None], col0 + tl.arange(0, x.shape[1])[None, :]
+        record_amax(row_amax, row, amax(x, 1, ARCH), row < rows)
+        if amax_t is not None:
+            record_amax(amax_t, col, amax(x, 0, ARCH), col < cols)
+    else:
+        record_amax(row_amax, tl.arange(0, 1), tile_amax(x, ARCH))
+        if amax_t is not None:
+            record_amax(amax_t, tl.arange(0, 1), nvfp4.hadamard_amax(tl.trans(x), SIGNS, ARCH))
+
+
+@triton.jit
 def quantizing_store(
     x: tl.tensor,
     row0: tl.tensor,
@@ -221,5 +247,4 @@ def quantizing_store(
     if SPEC.scaling == "delayed":
         record_amax(row_amax, tl.arange(0, 1), tile_amax(x, ARCH))
     if dbias_parts is not None:
-        col = col0 + tl.arange(0, x.shape[1])
-        tl.store(dbias_parts + (row0 // x.shape[0]).to(tl.int64) * cols + col, tl.sum(x, 0), mask=col < cols)
+        store_column_sums(dbias_parts, x, row0, col0, cols)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tek_kernels.pieces.numbers import widen
+from tek_kernels.pieces.numbers import widen, widen_once
 
 _PREFETCH = tl.constexpr("{ .reg .pred wanted; setp.ne.s32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }")
 
@@ -22,6 +22,7 @@ def prefetch_tile(
     cols: tl.tensor,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
+    stride: tl.tensor = None,
 ) -> None:
     """Bring the tile of a later program into L2, if there is such a program. A request fetches 64 bytes.
 
@@ -33,7 +34,8 @@ def prefetch_tile(
         row = index // across * TILE_ROWS + request // (TILE_COLS // STEP)
         col = index % across * TILE_COLS + request % (TILE_COLS // STEP) * STEP
         inside = ((row < rows) & (col < cols)).to(tl.int32)
-        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [x + row.to(tl.int64) * cols + col, inside], tl.int32, False, 1)
+        address = x + row.to(tl.int64) * (cols if stride is None else stride) + col
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, inside], tl.int32, False, 1)
 
 
 @triton.jit
@@ -47,8 +49,13 @@ def load_tile(
     TILE_COLS: tl.constexpr,
     RUN: tl.constexpr,
     ARCH: tl.constexpr,
+    stride: tl.tensor = None,
+    SIGNED: tl.constexpr = False,
+    ONCE: tl.constexpr = False,
 ) -> tl.tensor:
-    """A tile of x[rows, cols] in FP32, with zeros beyond the edges.
+    """A tile of x[rows, cols] in FP32, with zeros beyond the edges. If `SIGNED`, it may start left of the matrix.
+
+    `ONCE` is for tiles that much is computed from: see `numbers.widen_once`.
 
     Triton deals the rows of a load out to the threads in turn. Loading them in a shuffled order, and undoing it with a
     reshape that moves no data, leaves each thread `RUN` consecutive rows, so that work down a column (block maxima,
@@ -58,10 +65,13 @@ def load_tile(
     index = tl.arange(0, TILE_ROWS)
     row = row0 + index % RUNS * RUN + index // RUNS
     col = col0 + tl.arange(0, TILE_COLS)
-    tile = tl.load(x + offsets(row, col, cols), mask=(row < rows)[:, None] & (col < cols)[None, :], other=0.0)
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    if SIGNED:
+        inside &= (col >= 0)[None, :]
+    tile = tl.load(x + offsets(row, col, cols if stride is None else stride), mask=inside, other=0.0)
     if RUN > 1:
         tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, RUNS, TILE_COLS)), (1, 0, 2)), (TILE_ROWS, TILE_COLS))
-    return widen(tile, ARCH)
+    return widen_once(tile, ARCH) if ONCE else widen(tile, ARCH)
 
 
 @triton.jit

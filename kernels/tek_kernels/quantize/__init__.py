@@ -12,14 +12,16 @@
 and gives `row_*` and `col_*` for the arrays of `layout.copy_arrays`, and `dbias` [K], the column sums of x.
 
 `AMAX`, with the same options, takes x and gives `amax`, and `amax_t` if the column copy has its own.
+
+Other ops end in the same store: see `producer`.
 """
 
 from tek_kernels.plan import Op
 from tek_kernels.quantize import reference
-from tek_kernels.quantize.options import Quantize
+from tek_kernels.quantize.options import Output, Quantize
 from tek_kernels.quantize.plan import plan_amax, plan_quantize
 
 AMAX = Op("amax", plan_amax, reference.measure)
 QUANTIZE = Op("quantize", plan_quantize, reference.quantize)
 
-__all__ = ["AMAX", "QUANTIZE", "Quantize"]
+__all__ = ["AMAX", "QUANTIZE", "Output", "Quantize"]

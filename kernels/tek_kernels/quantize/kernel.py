@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tek_kernels.pieces import numbers, nvfp4
-from tek_kernels.pieces.store import quantizing_store
-from tek_kernels.pieces.tile import load_tile, offsets, prefetch_tile
+from tek_kernels.pieces.store import measure_tile, quantizing_store
+from tek_kernels.pieces.sums import add_up_columns
+from tek_kernels.pieces.tile import load_tile, prefetch_tile
 
 
 @triton.jit
@@ -85,15 +85,7 @@ def amax_kernel(
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     row0, col0 = index // across * TILE_ROWS, index % across * TILE_COLS
     tile = load_tile(x, row0, col0, rows, cols, TILE_ROWS, TILE_COLS, RUN, ARCH)
-    if ROW_SCALED:
-        row, col = row0 + tl.arange(0, TILE_ROWS)[:, None], col0 + tl.arange(0, TILE_COLS)[None, :]
-        numbers.record_amax(amax, row, numbers.amax(tile, 1, ARCH), row < rows)
-        if amax_t is not None:
-            numbers.record_amax(amax_t, col, numbers.amax(tile, 0, ARCH), col < cols)
-    else:
-        numbers.record_amax(amax, tl.arange(0, 1), numbers.tile_amax(tile, ARCH))
-        if amax_t is not None:
-            numbers.record_amax(amax_t, tl.arange(0, 1), nvfp4.hadamard_amax(tl.trans(tile), SIGNS, ARCH))
+    measure_tile(tile, row0, col0, rows, cols, amax, amax_t, ROW_SCALED, SIGNS, ARCH)
 
 
 @triton.jit
@@ -108,12 +100,4 @@ def column_sum_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """dbias[c] = Σ dbias_parts[:, c]. Reads 4 bytes for each column of each of the cast's tiles."""
-    col = tl.program_id(0) * TILE_COLS + tl.arange(0, TILE_COLS)
-    total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
-    row0 = 0
-    while row0 < rows:  # the interpreter cannot take a run-time bound in `range`
-        row = row0 + tl.arange(0, TILE_ROWS)
-        inside = (row < rows)[:, None] & (col < stride)[None, :]
-        total += tl.load(dbias_parts + offsets(row, col, stride), mask=inside, other=0.0)
-        row0 += TILE_ROWS
-    tl.store(dbias + col, numbers.narrow(tl.sum(total, 0), dbias.dtype.element_ty, ARCH), mask=col < cols)
+    add_up_columns(dbias_parts, dbias, tl.program_id(0) * TILE_COLS, rows, stride, cols, TILE_ROWS, TILE_COLS, ARCH)

@@ -7,6 +7,7 @@ from tek_kernels.layout import copy_arrays, padded
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs, round_up
 from tek_kernels.quantize.options import Quantize
 from tek_kernels.quantize.reference import overflow_cap
+from tek_kernels.spec import QuantSpec
 from tek_kernels.tiles import amax_kind, cast_kind, tile_for
 
 _KERNELS = "tek_kernels.quantize.kernel:"
@@ -16,32 +17,32 @@ _SUMMED_COLS = 32
 _READS = ("x", "scale", "seed", "origin", "amax_t", "amax")
 
 
-def _matrix(inputs: Mapping[str, Array]) -> Array:
+def matrix(inputs: Mapping[str, Array], op: str = "quantize") -> Array:
     x = inputs["x"]
     if x.dtype not in FLOAT_MAX:
-        raise TypeError(f"quantize: x has type {x.dtype}; accepted: {', '.join(FLOAT_MAX)}")
+        raise TypeError(f"{op}: x has type {x.dtype}; accepted: {', '.join(FLOAT_MAX)}")
     if len(x.shape) != 2 or max(x.shape) > MAX_DIM:
-        raise ValueError(f"quantize: x has shape {x.shape}; accepted: a matrix with sides of at most {MAX_DIM}")
+        raise ValueError(f"{op}: x has shape {x.shape}; accepted: a matrix with sides of at most {MAX_DIM}")
     return x
 
 
-def _amax_arrays(options: Quantize, x: Array) -> dict[str, Array]:
+def amax_arrays(options: Quantize, x: Array) -> dict[str, Array]:
     spec = options.spec
     lengths = [padded(spec, size) if spec.row_scaled else 1 for size in x.shape]
     names = ("amax", "amax_t") if spec.two_amaxes and options.col else ("amax",)
     return {name: Array((length,), "float32") for name, length in zip(names, lengths, strict=False)}
 
 
-def _aligned_cols(x: Array) -> tuple[str, ...]:
+def aligned_cols(x: Array) -> tuple[str, ...]:
     """Row counts are token counts, so only the width may specialize a kernel."""
     return ("cols",) if x.shape[1] % 16 == 0 else ()
 
 
 def plan_amax(options: Quantize, inputs: Mapping[str, Array], arch: int) -> Plan:
-    x = _matrix(inputs)
+    x = matrix(inputs)
     check_inputs("amax", inputs, {"x": x})
     rows, cols = x.shape
-    outputs = _amax_arrays(options, x)
+    outputs = amax_arrays(options, x)
     tile = tile_for(amax_kind(options.spec, options.col), arch)
     across = cdiv(cols or 1, tile.cols)
     launch = Launch(
@@ -59,24 +60,24 @@ def plan_amax(options: Quantize, inputs: Mapping[str, Array], arch: int) -> Plan
             "ARCH": arch,
             **tile.constants,
         },
-        multiples=_aligned_cols(x),
+        multiples=aligned_cols(x),
     )
     return Plan(inputs, outputs, (launch,), zeroed=tuple(outputs))
 
 
-def _expected_inputs(options: Quantize, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    spec, x = options.spec, _matrix(inputs)
-    expected = {"x": x}
+def state_arrays(options: Quantize, x: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """What a cast of x takes besides x."""
+    spec, expected = options.spec, {}
     if spec.scaling == "delayed":
         expected |= {"scale": _SCALAR, "amax": _SCALAR}
     if spec.measured and "amax" in inputs:
-        expected |= _amax_arrays(options, x)
+        expected |= amax_arrays(options, x)
     if spec.stochastic:
         expected |= {"seed": _PAIR, "origin": _PAIR} if "origin" in inputs else {"seed": _PAIR}
     return expected
 
 
-def _column_sum(parts: Array, cols: int, arch: int) -> Launch:
+def column_sum(parts: Array, cols: int, arch: int) -> Launch:
     """A second launch adds up the tiles' sums in a fixed order, which atomics would not."""
     return Launch(
         _KERNELS + "column_sum_kernel",
@@ -91,15 +92,18 @@ def _column_sum(parts: Array, cols: int, arch: int) -> Launch:
     )
 
 
+def covered(spec: QuantSpec, size: int) -> int:
+    """The length that a cast's grid covers. Byte-sized scales are padded to 128 rows, and GEMMs read that padding."""
+    return round_up(padded(spec, size), 128 if spec.scaling in ("mx", "nvfp4") else 1)
+
+
 def plan_quantize(options: Quantize, inputs: Mapping[str, Array], arch: int) -> Plan:
-    check_inputs("quantize", inputs, _expected_inputs(options, inputs))
-    spec, x = options.spec, inputs["x"]
+    spec, x = options.spec, matrix(inputs)
+    check_inputs("quantize", inputs, {"x": x, **state_arrays(options, x, inputs)})
     rows, cols = x.shape
     tile = tile_for(cast_kind(spec), arch)
     stored = padded(spec, rows), padded(spec, cols)
-    # Byte-sized scales are padded to 128 rows, and the GEMM reads that padding, so the grid covers it.
-    covered = [round_up(size, 128) if spec.scaling in ("mx", "nvfp4") else size for size in stored]
-    tiles_down, tiles_across = cdiv(covered[0], tile.rows), cdiv(covered[1], tile.cols)
+    tiles_down, tiles_across = cdiv(covered(spec, rows), tile.rows), cdiv(covered(spec, cols), tile.cols)
 
     outputs = {f"{side}_{k}": a for side in options.sides for k, a in copy_arrays(spec, rows, cols, side).items()}
     writes = tuple(outputs)
@@ -116,7 +120,7 @@ def plan_quantize(options: Quantize, inputs: Mapping[str, Array], arch: int) -> 
         scratch["dbias_parts"] = Array((tiles_down, stored[1]), "float32")
         outputs["dbias"] = Array((cols,), options.dbias)
         writes += ("dbias_parts",)
-        after = (_column_sum(scratch["dbias_parts"], cols, arch),)
+        after = (column_sum(scratch["dbias_parts"], cols, arch),)
 
     cast = Launch(
         _KERNELS + "quantize_kernel",
@@ -134,7 +138,7 @@ def plan_quantize(options: Quantize, inputs: Mapping[str, Array], arch: int) -> 
             "ARCH": arch,
             **tile.constants,
         },
-        multiples=("stored_rows", "stored_cols", *_aligned_cols(x)),
+        multiples=("stored_rows", "stored_cols", *aligned_cols(x)),
         unaligned=("scale", "amax", "amax_t", "seed", "origin"),
     )
     return Plan(inputs, outputs, (*before, cast, *after), scratch, zeroed, updated)

@@ -1,8 +1,13 @@
 """Transformer Engine's PyTorch interface."""
 
 from tek.pytorch import fp8
-from tek.pytorch.constants import DType
-from tek.pytorch.module import Linear
+from tek.pytorch.attention.dot_product_attention import DotProductAttention
+from tek.pytorch.attention.inference import InferenceParams
+from tek.pytorch.attention.multi_head_attention import MultiheadAttention
+from tek.pytorch.attention.rope import RotaryPositionEmbedding
+from tek.pytorch.constants import CPLoadBalancingStrategy, DType
+from tek.pytorch.cross_entropy import parallel_cross_entropy
+from tek.pytorch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from tek.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -31,10 +36,13 @@ from tek.pytorch.tensor import (
     QuantizedTensorStorage,
     Quantizer,
 )
+from tek.pytorch.transformer import TransformerLayer
 from tek.pytorch.utils import get_cudnn_version, get_device_compute_capability, is_bf16_available
 
 __all__ = [
+    "CPLoadBalancingStrategy",
     "DType",
+    "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
     "Float8BlockwiseQTensorStorage",
@@ -42,16 +50,24 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "InferenceParams",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
+    "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
     "NVFP4TensorStorage",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
     "autocast",
     "fp8",
     "fp8_autocast",
@@ -63,6 +79,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "parallel_cross_entropy",
     "prepare_for_saving",
     "restore_from_func_ctx",
     "restore_from_saved",

@@ -1,9 +1,9 @@
 """The quantizers that layers use inside. They give packed copies, never tensor subclasses, to keep host time low."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +16,8 @@ from tek.pytorch.packing import copy_pack
 from tek.pytorch.runner import Program, cached, run
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.hardware import why_not_native
-from tek_kernels.plan import Array
-from tek_kernels.quantize import QUANTIZE, Quantize
+from tek_kernels.plan import Array, Op
+from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.spec import QuantSpec
 
 
@@ -36,16 +36,38 @@ class _Kind:
 _kind = functools.lru_cache(maxsize=1024)(_Kind)
 
 
+def _state_arrays(spec: QuantSpec) -> dict[str, Array]:
+    if spec.scaling == "delayed":
+        return dict.fromkeys(("scale", "amax"), Array((1,), "float32"))
+    return {"seed": Array((2,), "int32")} if spec.stochastic else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """An op that computes a matrix for a caster, on fixed shapes. Hashed by identity, so make them in a cache."""
+
+    op: Op
+    options: Callable[[Output], Any]
+    inputs: Mapping[str, Array]
+    device: torch.device
+    extra: tuple[str, ...] = ()  # its results besides the matrix
+
+
+@cached
+def producer(
+    source: Source, kind: _Kind | None, row: bool, col: bool, plain: bool, dbias: torch.dtype | None
+) -> Callable[..., list[Tensor]]:
+    output = Output(kind and Quantize(kind.spec, row, col), plain, dtype_name(dbias) if dbias else "")
+    inputs = {**source.inputs, **(_state_arrays(kind.spec) if kind else {})}
+    return Program(source.op, source.options(output), inputs, source.device, output.results + source.extra).call
+
+
 @cached
 def _program(
     kind: _Kind, rows: int, cols: int, dtype: torch.dtype, row: bool, col: bool, dbias: torch.dtype | None
 ) -> Callable[..., list[Tensor]]:
     options = Quantize(kind.spec, row, col, dtype_name(dbias) if dbias else "")
-    inputs = {"x": Array((rows, cols), dtype_name(dtype))}
-    if kind.spec.scaling == "delayed":
-        inputs |= dict.fromkeys(("scale", "amax"), Array((1,), "float32"))
-    if kind.spec.stochastic:
-        inputs["seed"] = Array((2,), "int32")
+    inputs = {"x": Array((rows, cols), dtype_name(dtype)), **_state_arrays(kind.spec)}
     return Program(QUANTIZE, options, inputs, kind.device, options.sides + ("dbias",) * bool(dbias)).call
 
 
@@ -68,6 +90,15 @@ class Caster:
         if self.used:
             self.used()
         return call(dense(x), draw_seed(x.device)) if self._stochastic else call(dense(x), *self.state)
+
+    def produce(
+        self, source: Source, inputs: Sequence[Tensor], row: bool, col: bool, plain: bool, dbias: torch.dtype | None
+    ) -> list[Tensor]:
+        """As `cast`, for what a source makes of `dense` inputs: the copies, the matrix, its sums, and any extras."""
+        call = producer(source, self._kind, row, col, plain, dbias)
+        if self.used:
+            self.used()
+        return call(*inputs, draw_seed(source.device)) if self._stochastic else call(*inputs, *self.state)
 
     def restore(self, row_copy: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
         arrays = copy_pack(self.spec, rows, cols).views(row_copy)
@@ -97,17 +128,17 @@ class Casts(Protocol):
 
 
 class Multiplies(Protocol):
-    def multiply(
-        self, a: Tensor, b: Tensor, shape: tuple[int, ...], k: int, dtype: torch.dtype, bias: Tensor | None = None
-    ) -> Tensor: ...
+    @property
+    def multiply(self) -> Callable[..., Tensor]:
+        """See `gemm.Gemm.multiply`."""
 
 
 class Quantizers(NamedTuple):
     """A recipe, resolved for one linear layer on one device."""
 
-    x: Casts
+    x: Any  # `Casts`; in eager mode these two have `produce` too
     weight: Casts
-    grad: Casts
+    grad: Any
     fprop: Multiplies
     dgrad: Multiplies
     wgrad: Multiplies

@@ -65,3 +65,8 @@ def dense(x: torch.Tensor) -> torch.Tensor:
     if x.is_contiguous() and not x.data_ptr() & 15:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether `dense` gives x itself."""
+    return x.is_contiguous() and not x.data_ptr() & 15

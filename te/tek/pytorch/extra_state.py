@@ -66,7 +66,8 @@ def dump(recipe: Any, tensors: dict[str, Tensor]) -> Tensor:
     if not tensors:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     largest = recipe.fp8_format.value
-    variables = {"fp8_checkpoint": True, "num_gemms": 1, "fp8_max_fwd": largest.max_fwd, "fp8_max_bwd": largest.max_bwd}
+    variables = {"fp8_checkpoint": True, "num_gemms": len(tensors["scale_fwd"]) // WIDTHS["fwd"]}
+    variables |= {"fp8_max_fwd": largest.max_fwd, "fp8_max_bwd": largest.max_bwd}
     copies = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
     saved = {"recipe": _storable(recipe), **copies, "extra_fp8_variables": variables, "tek_version": VERSION}
     file = io.BytesIO()
@@ -161,16 +162,17 @@ def _bytes(payload: Any) -> bytes:
     return payload.cpu().numpy().tobytes()
 
 
-def _checked_tensors(saved: dict[str, Any]) -> dict[str, Tensor]:
+def _checked_tensors(saved: dict[str, Any], gemms: int) -> dict[str, Tensor]:
     length = len(saved["amax_history_fwd"])
     if not 1 <= length <= MAX_HISTORY:
         raise ValueError(f"its amax history has {length} entries, not 1 to {MAX_HISTORY}")
     shapes: dict[str, tuple[int, ...]] = {}
     for side, width in WIDTHS.items():
-        shapes |= {f"scale_{side}": (width,), f"amax_history_{side}": (length, width)}
+        shapes |= {f"scale_{side}": (width * gemms,), f"amax_history_{side}": (length, width * gemms)}
     for name, shape in shapes.items():
         if not isinstance(saved[name], Tensor) or saved[name].shape != shape:
-            raise ValueError(f"{name} is not a tensor of shape {list(shape)}, as a module with one GEMM has")
+            count = "one GEMM" if gemms == 1 else f"{gemms} GEMMs"
+            raise ValueError(f"{name} is not a tensor of shape {list(shape)}, as a module with {count} has")
     return {name: saved[name].detach() for name in shapes}
 
 
@@ -181,7 +183,7 @@ def _checked_recipe(attributes: dict[str, Any]) -> recipes.Recipe:
     return recipes.DelayedScaling(**attributes)
 
 
-def _contents(reader: _Reader) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
+def _contents(reader: _Reader, gemms: int) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
     saved = reader.load()
     if saved is None:
         return None
@@ -195,16 +197,16 @@ def _contents(reader: _Reader) -> tuple[recipes.Recipe, dict[str, Tensor]] | Non
         return None
     if not isinstance(saved["recipe"], reader.delayed):
         raise ValueError("its recipe is not a recipe")
-    return _checked_recipe(vars(saved["recipe"])), _checked_tensors(saved)
+    return _checked_recipe(vars(saved["recipe"])), _checked_tensors(saved, gemms)
 
 
-def load(payload: Any) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
+def load(payload: Any, gemms: int = 1) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
     """The recipe and tensors of a payload, or None if it holds no delayed-scaling state."""
     if payload is None or (isinstance(payload, Tensor) and not payload.numel()):
         return None
     reader = _Reader(_bytes(payload))
     try:
-        return _contents(reader)
+        return _contents(reader, gemms)
     except UnsafeExtraStateError:
         raise
     except KeyError as error:

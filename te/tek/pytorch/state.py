@@ -24,6 +24,7 @@ SLOTS = {
 }
 _STATES: weakref.WeakValueDictionary[int, "LayerState"] = weakref.WeakValueDictionary()
 _serial = itertools.count()
+_ByCaching = dict[bool | None, Quantizers]
 
 
 def state_of(handle: Tensor) -> "LayerState":
@@ -48,8 +49,9 @@ class LayerState:
     every layer and state can be created while it runs.
     """
 
-    def __init__(self) -> None:
-        self.meta: dict[str, Any] = {"fp8_checkpoint": False, "fp8_group": None, "num_gemms": 1}
+    def __init__(self, gemms: int = 1) -> None:
+        self.gemms = gemms
+        self.meta: dict[str, Any] = {"fp8_checkpoint": False, "fp8_group": None, "num_gemms": gemms}
         self._delayed_recipe: Recipe | None = None
         self.forget()
         _STATES[serial := next(_serial)] = self
@@ -58,24 +60,29 @@ class LayerState:
 
     def forget(self) -> None:
         """Drop the resolved quantizers, and with them the cached weight."""
-        self._bound: tuple[str, torch.device | None, dict[bool | None, Quantizers], Mode | None] = "", None, {}, None
+        self._bound: tuple[str, torch.device | None, list[_ByCaching], Mode | None] = "", None, [], None
 
-    def quantizers(self, key: str, device: torch.device, is_first_microbatch: bool | None = None) -> Quantizers:
-        """The quantizers of the mode `key`. A change of mode or device drops the cached weight."""
+    def quantizers(
+        self, key: str, device: torch.device, is_first_microbatch: bool | None = None, gemm: int = 0
+    ) -> Quantizers:
+        """One GEMM's quantizers in the mode `key`. A change of mode or device drops the cached weight."""
         bound = self._bound
         if bound[0] != key or bound[1] != device:
             mode = MODES[key]
             bound = self._bound = key, device, self._bind(mode, device), mode
-        return bound[2][is_first_microbatch]
+        return bound[2][gemm][is_first_microbatch]
 
-    def _bind(self, mode: Mode, device: torch.device) -> dict[bool | None, Quantizers]:
+    def _bind(self, mode: Mode, device: torch.device) -> list[_ByCaching]:
         self.meta.update(recipe=mode.recipe, fp8_group=mode.group, fp8_checkpoint=True)
         if mode.scheme.delayed:
             before = self.meta.get("fp8_max_bwd")
             self._place_records(device, mode.scheme.delayed.length, self.tensors(), mode.recipe)
             if before not in (None, now := self.meta["fp8_max_bwd"]):
                 _convert_scales(self.meta["scaling_bwd"], now / before)
-        x, weight, grad = (self.caster(mode, name, device) for name in ("x", "weight", "grad"))
+        return [self._bind_gemm(mode, device, gemm) for gemm in range(self.gemms)]
+
+    def _bind_gemm(self, mode: Mode, device: torch.device, gemm: int) -> _ByCaching:
+        x, weight, grad = (self.caster(mode, name, device, gemm) for name in ("x", "weight", "grad"))
         fresh = Quantizers(x, weight, grad, *make_gemms(mode, device), mode.scheme.backward_override)
         copies: list[Tensor] = []
         return {
@@ -83,8 +90,9 @@ class LayerState:
             **{first: fresh._replace(weight=CachingCaster(weight, copies, first)) for first in (True, False)},
         }
 
-    def caster(self, mode: Mode, slot: str, device: torch.device) -> Caster:
+    def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Caster:
         direction, column, role = SLOTS[slot]
+        column += gemm * extra_state.WIDTHS[direction.removeprefix("scaling_")]
         return make_caster(mode, role, device, self.meta[direction] if mode.scheme.delayed else None, column)
 
     def _place_records(self, device: torch.device, length: int, tensors: dict[str, Tensor], recipe: Any) -> None:
@@ -94,7 +102,7 @@ class LayerState:
         for side, width in extra_state.WIDTHS.items():
             record = self.meta.get(f"scaling_{side}")
             if record is None or (record.pool.device, record.pool.length) != (device, length):
-                record = self.meta[f"scaling_{side}"] = Record(device, length, width)
+                record = self.meta[f"scaling_{side}"] = Record(device, length, width * self.gemms)
             if tensors and tensors[f"scale_{side}"] is not record.scale:
                 record.scale = tensors[f"scale_{side}"]
                 record.amax_history = _resized(tensors[f"amax_history_{side}"], length)
@@ -110,7 +118,7 @@ class LayerState:
 
     def load(self, payload: Any, device: torch.device) -> None:
         """Take over what `save` or TE wrote. Nothing changes unless all of it is sound."""
-        saved = extra_state.load(payload)
+        saved = extra_state.load(payload, self.gemms)
         self.forget()  # the cached weight belongs to the weights that are being replaced
         if saved:
             recipe, tensors = saved
@@ -119,8 +127,8 @@ class LayerState:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles take the scales with them, but not the pool that those are views of, or any cache."""
-        return {"extra_state": self.save()}
+        return {"extra_state": self.save(), "gemms": self.gemms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        LayerState.__init__(self)
+        LayerState.__init__(self, state.get("gemms", 1))
         self.load(state["extra_state"], torch.device("cpu"))

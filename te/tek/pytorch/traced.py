@@ -141,9 +141,10 @@ class _Gemm:
         self.key, self.which = key, which
 
     def multiply(
-        self, a: Tensor, b: Tensor, shape: tuple[int, ...], k: int, dtype: torch.dtype, bias: Tensor | None = None
+        self, a: Tensor, b: Tensor, shape: tuple[int, ...], k: int, dtype: torch.dtype, bias: Any, addend: Any
     ) -> Tensor:
-        return _gemm(a, b, bias, self.key, self.which, list(shape), k, dtype)
+        product = _gemm(a, b, bias, self.key, self.which, list(shape), k, dtype)
+        return product if addend is None else product + addend
 
 
 def quantizers(handle: Tensor, key: str, is_first_microbatch: bool | None) -> Quantizers:

@@ -288,8 +288,6 @@ def test_with_no_gpu_everything_runs_on_the_cpu():
         ({"init_method": "normal"}, TypeError),
         ({"get_rng_state_tracker": 1}, TypeError),
         ({"tp_size": 2, "parallel_mode": "row"}, NotImplementedError),
-        ({"fuse_wgrad_accumulation": True}, NotImplementedError),
-        ({"delay_wgrad_compute": True}, NotImplementedError),
     ],
     ids=str,
 )

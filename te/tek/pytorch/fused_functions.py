@@ -1,0 +1,162 @@
+"""Norm and linear layer, and the whole MLP, each as one autograd node.
+
+Inside a node, a matrix that only a GEMM reads is never written down unquantized, and saved tensors are dropped as soon
+as the backward pass has used them.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.attention.rope import QKVSplit
+from tek.pytorch.casting import Source
+from tek.pytorch.device import dense, dtype_name
+from tek.pytorch.linear_function import Layer, fast_apply, first_order
+from tek.pytorch.norm_function import Normalizer
+from tek.pytorch.runner import cached
+from tek.pytorch.tensor.base import plain
+from tek.pytorch.unquantized import IDENTITY
+from tek_kernels.activation import ACTIVATION, Activate, Activation
+from tek_kernels.plan import Array
+
+
+class Front(NamedTuple):
+    """A norm and the linear layer that it feeds. After its own outputs, a node gives those that these flags ask for."""
+
+    norm: Normalizer
+    layer: Layer
+    give_norm: bool  # the normalized input
+    give_input: bool  # the input, whose gradient the norm's kernel then adds to its own
+
+
+def _front_forward(front: Front, x: Tensor, gamma: Tensor, beta: Any) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """The copies for the GEMM, the statistics, and the further outputs."""
+    norm, layer, give_norm, give_input = front
+    *copies, stats = norm.forward(layer.q.x, x, gamma, beta, True, layer.x_col, give_norm or layer.x_plain)
+    outputs = [copies[-1].resize_(x.shape)] if give_norm else []
+    return copies, stats, [*outputs, x] if give_input else outputs
+
+
+def _front_backward(
+    ctx: Any, front: Front, grads: list[Tensor], saved: list[Any], further: tuple[Any, ...], residual: Any, joins: bool
+) -> tuple[Any, ...]:
+    """The gradients of x, gamma, beta, the weight and the bias. Empties `grads` and `saved`, to free their memory."""
+    norm, layer, give_norm, give_input = front
+    x, gamma, stats = saved[:3]
+    parameters = layer.parameter_gradients(grads, saved[3], joins)
+    addend = dense(plain(further[0], "the gradient")) if give_norm and further[0] is not None else None
+    grad = layer.input_gradient(grads, saved[4], addend)
+    del grads[:], saved[:]
+    if grad is None:
+        return None, None, None, *parameters
+    residual, needed = further[-1] if give_input else residual, ctx.needs_input_grad
+    return *norm.backward(x, grad, gamma, stats, residual, needed[1] or needed[2]), *parameters
+
+
+def _take_saved(ctx: Any) -> list[Any]:
+    saved = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+    return saved
+
+
+def _given(grad: Tensor | None, shape: tuple[int, ...], layer: Layer, like: Tensor) -> Tensor:
+    """The gradient of an output, which is None if nothing used it."""
+    return like.new_zeros(shape, dtype=layer.dtype) if grad is None else plain(grad, "the gradient")
+
+
+class _NormLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gamma: Tensor, beta: Any, weight: Tensor, bias: Any, front: Front, split: QKVSplit | None
+    ) -> tuple[Tensor, ...]:
+        copies, stats, further = _front_forward(front, x, gamma, beta)
+        y, *operands = front.layer.forward(copies, weight, bias, None)
+        del copies
+        outputs = [y] if split is None else split.split(y)
+        ctx.save_for_backward(x, gamma, stats, *operands, *(split.tables if split else ()))
+        ctx.set_materialize_grads(False)
+        ctx.facts = front, split, [output.shape for output in outputs]
+        return *outputs, *further
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        (front, split, shapes), saved = ctx.facts, _take_saved(ctx)
+        layer = front.layer
+        given = [_given(grad, shape, layer, saved[0]) for grad, shape in zip(upstream, shapes, strict=False)]
+        grads = layer.cast_grad(given[0]) if split is None else layer.produce_grad(*split.source(*given))
+        return *_front_backward(ctx, front, grads, saved, upstream[len(shapes) :], None, False), None, None
+
+
+class Back(NamedTuple):
+    """An MLP's activation and second linear layer."""
+
+    activation: Activation
+    layer: Layer
+    add_input: bool  # to the output, as a residual
+    recompute: bool  # the first GEMM in the backward pass, instead of keeping its result
+
+
+@cached
+def _activation(
+    kind: Activation, rows: int, cols: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Source, Source]:
+    """The activation of a matrix that is `cols` wide once activated, and its gradient."""
+    x, options = Array((rows, cols * (1 + kind.gated)), dtype_name(dtype)), functools.partial(Activate, kind)
+    both = {"x": x, "grad": Array((rows, cols), x.dtype)}
+    return Source(ACTIVATION, options, {"x": x}, device), Source(ACTIVATION, options, both, device)
+
+
+class _MLP(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gamma: Tensor,
+        beta: Any,
+        w1: Tensor,
+        b1: Any,
+        w2: Tensor,
+        b2: Any,
+        front: Front,
+        back: Back,
+    ) -> tuple[Tensor, ...]:
+        first, second = front.layer, back.layer
+        activate, gradient = _activation(back.activation, second.m, second.k, second.dtype, x.device)
+        copies, stats, further = _front_forward(front, x, gamma, beta)
+        if b1 is not None and first.dtype is torch.float32 and first.q.x is not IDENTITY:
+            b1 = b1.bfloat16()  # as TE's FP8 GEMM takes it. The next cast would turn any difference into other codes.
+        factors, first_weight = first.operands(copies, w1, b1)
+        hidden, first_x = first.multiply(*factors), first.kept(copies)
+        kept = factors if back.recompute else (hidden,)
+        del factors
+        copies = second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
+        del hidden
+        y, *operands = second.forward(copies, w2, b2, dense(x) if back.add_input else None)
+        ctx.save_for_backward(x, gamma, stats, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))
+        ctx.set_materialize_grads(False)
+        ctx.facts = front, back, gradient
+        return y, *further
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
+        (front, back, gradient), saved = ctx.facts, _take_saved(ctx)
+        first, second, kept = front.layer, back.layer, saved[7:]
+        grad = _given(grad, (*second.lead, second.n), second, saved[0])
+        grads = second.cast_grad(grad)
+        last = second.parameter_gradients(grads, saved[5])
+        saved[5] = None
+        activated = second.input_gradient(grads, saved[6])
+        del saved[5:], grads
+        if activated is None:
+            return None, None, None, None, None, *last, None, None
+        grads = first.produce_grad(gradient, (first.multiply(*kept) if back.recompute else kept[0], activated))
+        del kept, activated
+        residual, joins = grad if back.add_input else None, second.weight_dtype is not None
+        return *_front_backward(ctx, front, grads, saved, further, residual, joins), *last, None, None
+
+
+norm_linear, mlp = fast_apply(_NormLinear), fast_apply(_MLP)

@@ -1,0 +1,89 @@
+"""`LayerNormLinear`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.attention.rope import QKVSplit
+from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
+from tek.pytorch.fused_functions import norm_linear
+from tek.pytorch.mode import local, untraced
+from tek.pytorch.module import checks
+from tek.pytorch.module.boundary import quantize_gradient, quantize_output
+from tek.pytorch.module.normed import NormedModule
+from tek.pytorch.module.projection import Projection, Split
+from tek.pytorch.module.weighted import Initializer
+
+
+class LayerNormLinear(Projection, NormedModule):
+    """A norm, then `Linear`. Inside `autocast`, the norm writes the GEMM's quantized input directly.
+
+    The `ub_*` arguments and `symmetric_ar_type` are performance hints, and are ignored.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-05,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: torch.device | str = DEFAULT_DEVICE,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name, bias, return_bias, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
+        self._describe(in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel)
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        place = checks.parameter_type(params_dtype), resolve_device(device)
+        width = "in_features", in_features
+        self._create_norm(width, normalization, eps, zero_centered_gamma, return_layernorm_output, *place)
+        self._create_parameters(parameters_split, *place)
+        self.reset_parameters()
+
+    def _initialize(self) -> None:
+        self.reset_layer_norm_parameters()
+        super()._initialize()
+
+    def _run(
+        self, inp: Tensor, is_first_microbatch: bool | None, split: QKVSplit | None = None, give_input: bool = False
+    ) -> tuple[Tensor, ...]:
+        """The output, whole or as `split` divides it, and then the further outputs of `Front`."""
+        inp, weight, bias, dtype = self._operands(inp, is_first_microbatch)
+        bias, sink = bias if self.apply_bias else None, self._sink(self.weight_names, is_first_microbatch)
+        arguments, front = self._front(inp, weight, bias, dtype, is_first_microbatch, sink, give_input)
+        return norm_linear(*arguments, front, split)
+
+    @untraced
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
+        """As `Linear`. With `return_layernorm_output`, the normalized input comes last."""
+        key = local.autocast.key
+        inp = quantize_gradient(inp, self._state, key) if fp8_grad and key else inp
+        out, *normalized = self._run(inp, is_first_microbatch)
+        if fp8_output and key and not out.is_meta:
+            out = quantize_output(out, self._state, key)
+        return self._results(out, self._joined()[1] if self.return_bias else None, tuple(normalized))

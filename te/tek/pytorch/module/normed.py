@@ -1,0 +1,65 @@
+"""The norm at the front of `LayerNormLinear` and `LayerNormMLP`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tek.pytorch.fused_functions import Front
+from tek.pytorch.linear_function import describe
+from tek.pytorch.module import checks
+from tek.pytorch.module.normalization import NORMALIZATIONS, checked_parameters, norm_of, reset_norm
+from tek.pytorch.module.weighted import WeightedModule
+from tek.pytorch.norm_function import normalizer
+from tek.pytorch.weight_gradient import Sink
+from tek_kernels.norm import MAX_WIDTH, Norm
+
+
+class NormedModule(WeightedModule):
+    def _create_norm(
+        self,
+        width: tuple[str, int],
+        normalization: str,
+        eps: float,
+        zero_centered_gamma: bool,
+        return_layernorm_output: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`width` is an argument's name and value."""
+        self.normalization = checks.choice("normalization", normalization, NORMALIZATIONS)
+        self.eps, self.zero_centered_gamma = Norm(eps=eps).eps, bool(zero_centered_gamma)
+        self.return_layernorm_output = bool(return_layernorm_output)
+        self.layer_norm_weight = Parameter(torch.empty(checks.size(*width, MAX_WIDTH), dtype=dtype, device=device))
+        self.layer_norm_bias = (
+            None if normalization == "RMSNorm" else Parameter(torch.empty_like(self.layer_norm_weight))
+        )
+
+    def reset_layer_norm_parameters(self) -> None:
+        reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+
+    def _front(
+        self,
+        inp: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        is_first_microbatch: bool | None,
+        sink: Sink | None,
+        give_input: bool,
+    ) -> tuple[tuple[Any, ...], Front]:
+        """The first arguments of a fused function, and its `Front`."""
+        gamma, beta = checked_parameters(self.layer_norm_weight, self.layer_norm_bias, weight.shape[1:], inp.device)
+        x = inp if inp.dtype == dtype else inp.to(dtype)
+        needed = x.requires_grad or gamma.requires_grad or (beta is not None and beta.requires_grad)
+        norm = normalizer(norm_of(beta is None, self.eps, self.zero_centered_gamma), x, gamma)
+        q = self._quantizers(x, is_first_microbatch)
+        layer = describe(q, tuple(x.shape)[:-1], dtype if needed else None, weight, bias, dtype, sink)
+        return (x, gamma, beta, weight, bias), Front(norm, layer, self.return_layernorm_output, give_input)
+
+    def _results(self, out: Tensor, bias: Tensor | None, normalized: tuple[Tensor, ...]) -> Any:
+        """What `forward` returns."""
+        if self.return_bias:
+            return out, self._returned_bias(bias, out.dtype, out.device), *normalized
+        return (out, *normalized) if normalized else out

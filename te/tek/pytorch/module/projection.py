@@ -1,0 +1,86 @@
+"""What `Linear` and `LayerNormLinear` share: one weight and bias, each stored whole or in named parts."""
+
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tek.pytorch.module import checks
+from tek.pytorch.module.weighted import WeightedModule, initializer
+from tek.pytorch.tensor.base import plain
+
+Split = Sequence[str] | Mapping[str, int] | None
+
+
+def _split_sizes(split: Split, out_features: int) -> dict[str, int]:
+    """Each part's name, as a prefix of "weight" and "bias", and its rows."""
+    if split is None:
+        return {"": out_features}
+    names = split if isinstance(split, Collection) and not isinstance(split, str) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f"parameters_split is {split!r}; accepted: None, a tuple of names, or a dict of names to sizes"
+        )
+    sizes = split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
+    parts = {name.rstrip("_") + "_": size for name, size in sizes.items()}
+    positive = all(isinstance(size, numbers.Integral) and size > 0 for size in parts.values())
+    if not positive or len(parts) != len(split) or sum(parts.values()) != out_features:
+        raise ValueError(
+            f"parameters_split is {split!r}; accepted: distinct names with whole sizes that add up to {out_features}"
+        )
+    return parts
+
+
+class Projection(WeightedModule):
+    def _describe(
+        self,
+        in_features: int,
+        out_features: int,
+        init_method: Callable[[Tensor], Any] | None,
+        parallel_mode: str | None,
+        tp_group: Any,
+        tp_size: int,
+        sequence_parallel: bool,
+    ) -> None:
+        self.in_features = checks.size("in_features", in_features)
+        self.out_features = checks.size("out_features", out_features)
+        self.init_method = initializer("init_method", init_method)
+        self.parallel_mode = checks.choice("parallel_mode", parallel_mode, (None, "column", "row"))
+        self.tp_group, self.tp_size = tp_group, checks.tensor_parallel_size(tp_group, tp_size, bool(parallel_mode))
+        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+
+    def _create_parameters(self, split: Split, dtype: torch.dtype, device: torch.device) -> None:
+        parts = _split_sizes(split, self.out_features)
+        self.weight_names = [part + "weight" for part in parts]
+        self.bias_names = [part + "bias" for part in parts]
+        for name, rows in zip(self.weight_names, parts.values(), strict=True):
+            setattr(self, name, Parameter(torch.empty(rows, self.in_features, dtype=dtype, device=device)))
+        for name, rows in zip(self.bias_names, parts.values(), strict=True):
+            bias = torch.empty(rows if self.use_bias else 0, dtype=dtype, device=device)
+            setattr(self, name, Parameter(bias) if self.use_bias else bias)
+        self._mark_delayed()
+
+    def _initialize(self) -> None:
+        for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
+            self._draw(self.init_method, getattr(self, weight))
+            getattr(self, bias).zero_()
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
+
+    def _joined(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias."""
+        weights, biases = self.weight_names, self.bias_names
+        if len(weights) == 1:
+            return getattr(self, weights[0]), getattr(self, biases[0]) if self.use_bias else None
+        weight = torch.cat([getattr(self, name) for name in weights])
+        return weight, torch.cat([getattr(self, name) for name in biases]) if self.use_bias else None
+
+    def _operands(self, inp: Tensor, is_first_microbatch: bool | None) -> tuple[Tensor, Tensor, Any, torch.dtype]:
+        """The input, weight and bias, checked, and the output's type."""
+        checks.microbatch_flag(is_first_microbatch)
+        inp, (weight, bias) = plain(inp, "inp"), self._joined()
+        return inp, plain(weight, "weight"), bias, checks.activation_type(inp, weight, bias)

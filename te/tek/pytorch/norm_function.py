@@ -1,0 +1,85 @@
+"""A norm's two directions on torch tensors, alone or as the first step of a fused layer."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.casting import Source
+from tek.pytorch.device import dense, dtype_name
+from tek.pytorch.linear_function import fast_apply, first_order
+from tek.pytorch.runner import Program, cached
+from tek.pytorch.tensor.base import plain
+from tek.pytorch.unquantized import IDENTITY
+from tek_kernels.norm import NORM, NORM_GRADIENT, Norm, Normalize, NormGradient
+from tek_kernels.plan import Array
+
+
+class Normalizer:
+    """A norm on fixed shapes. Its methods take tensors of any strides that hold x[rows, cols] and parameters [cols]."""
+
+    def __init__(
+        self, norm: Norm, rows: int, cols: int, dtype: torch.dtype, weight_dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._norm, self._device = norm, device
+        self._x, self._weight = Array((rows, cols), dtype_name(dtype)), Array((cols,), dtype_name(weight_dtype))
+        inputs = {"x": self._x, "gamma": self._weight} | ({} if norm.rms else {"beta": self._weight})
+        self._source = Source(NORM, functools.partial(Normalize, norm), inputs, device, ("stats",))
+        self._gradients: dict[tuple[bool, bool], Any] = {}
+
+    def forward(
+        self, caster: Any, x: Tensor, gamma: Tensor, beta: Any, row: bool, col: bool, out: bool
+    ) -> list[Tensor]:
+        """Those of the row copy, the column copy and the matrix [rows, cols] that are asked for, and the statistics."""
+        inputs = (dense(x), dense(gamma)) if beta is None else (dense(x), dense(gamma), dense(beta))
+        return caster.produce(self._source, inputs, row, col, out, None)
+
+    def backward(
+        self, x: Tensor, grad: Tensor, gamma: Tensor, stats: Tensor, residual: Tensor | None, parameters: bool
+    ) -> tuple[Any, Any, Any]:
+        """The gradients of x, with `residual` added, and if `parameters`, those of gamma and beta."""
+        key = parameters, residual is not None
+        call = self._gradients.get(key) or self._gradients.setdefault(key, self._plan_gradient(*key))
+        inputs = dense(x), dense(grad), dense(gamma), stats
+        dx, *sums = call(*inputs) if residual is None else call(*inputs, dense(plain(residual, "the gradient")))
+        if gamma.dim() > 1:
+            sums = [total.view(gamma.shape) for total in sums]
+        return dx.view(x.shape), *sums, *[None] * (2 - len(sums))  # type: ignore[return-value]
+
+    def _plan_gradient(self, parameters: bool, residual: bool) -> Any:
+        stats = Array((1 if self._norm.rms else 2, self._x.shape[0]), "float32")
+        inputs = {"x": self._x, "grad": self._x, "gamma": self._weight, "stats": stats}
+        inputs |= {"residual": self._x} if residual else {}
+        return Program(NORM_GRADIENT, NormGradient(self._norm, parameters), inputs, self._device).call
+
+
+_normalizer = cached(Normalizer)
+
+
+def normalizer(norm: Norm, x: Tensor, gamma: Tensor) -> Normalizer:
+    cols = gamma.numel()
+    return _normalizer(norm, x.numel() // cols, cols, x.dtype, gamma.dtype, x.device)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Normalizer) -> Tensor:
+        out, stats = norm.forward(IDENTITY, x, gamma, beta, False, False, True)
+        ctx.save_for_backward(x, gamma, stats)
+        ctx.norm = norm
+        return out.resize_(x.shape)  # not a view, which autograd would not let users change in place
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gamma, stats), needed = ctx.saved_tensors, ctx.needs_input_grad
+        return *ctx.norm.backward(x, plain(grad, "the gradient"), gamma, stats, None, needed[1] or needed[2]), None
+
+
+_apply = fast_apply(_Norm)
+
+
+def normalize(norm: Norm, x: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
+    """Normalize over the trailing dimensions that gamma has."""
+    return _apply(x, gamma, beta, normalizer(norm, x, gamma))

@@ -1,0 +1,99 @@
+"""`fuse_wgrad_accumulation` and `delay_wgrad_compute`: weight gradients that do not go back to autograd."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.device import is_dense
+from tek.pytorch.tensor.base import FLOAT_TYPES
+
+#: The weight gradient's GEMM, given its type, bias, addend and output.
+Compute = Callable[..., Tensor]
+
+
+class WeightGradStore:
+    """The weight gradients that a module's backward passes have left for `backward_dw`, oldest first."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = bool(enabled)
+        self.hooks: list[Callable[[], Any]] = []
+        self.passes: deque[list[Callable[[], None]]] = deque()
+
+    def delay_wgrad_compute(self) -> bool:
+        return self.enabled
+
+    def run_oldest(self) -> None:
+        if not self.passes:
+            raise RuntimeError("backward_dw has no weight gradient to compute; accepted: one call per backward pass")
+        with torch.no_grad():
+            for job in self.passes.popleft():
+                job()
+        for hook in self.hooks:
+            hook()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a module owes nothing."""
+        return WeightGradStore, (self.enabled,)
+
+
+@functools.cache
+def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _main_grad(weight: Any) -> Tensor:
+    main = weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+    if not isinstance(main, Tensor) or (main.shape, main.device) != (weight.shape, weight.device):
+        found = f"{tuple(main.shape)} on {main.device}" if isinstance(main, Tensor) else "missing"
+        raise ValueError(
+            f"weight.main_grad is {found}; accepted with fuse_wgrad_accumulation: "
+            f"a tensor of shape {tuple(weight.shape)} on {weight.device}"
+        )
+    if main.dtype not in FLOAT_TYPES:
+        raise TypeError(f"weight.main_grad has type {main.dtype}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
+    return main
+
+
+class Sink:
+    """Takes the gradient of one weight, whose rows are those of `parts`, in one call of its module."""
+
+    def __init__(self, parts: Sequence[Tensor], fused: bool, first: bool, store: WeightGradStore) -> None:
+        self.parts, self.fused, self.first, self.store = parts, fused, first, store
+
+    def take(self, compute: Compute, joins: bool = False) -> Tensor | None:
+        """What autograd gets instead. With `joins`, the same backward pass has just given this store a gradient."""
+        if not self.store.enabled:
+            self._write(compute)
+        elif joins:
+            self.store.passes[-1].append(functools.partial(self._write, compute))
+        else:
+            self.store.passes.append([functools.partial(self._write, compute)])
+        marked: list[Any] = [part for part in self.parts if self.fused and hasattr(part, "grad_added_to_main_grad")]
+        if not marked:
+            return None
+        # Megatron's hooks run only for a parameter that gets a gradient. Its values mean nothing.
+        for part in marked:
+            part.grad_added_to_main_grad = True
+        shape, like = torch.Size((sum(len(part) for part in self.parts), marked[0].shape[1])), marked[0]
+        placeholder = _placeholder(shape, like.dtype, like.device).detach()
+        return placeholder.zero_() if getattr(like, "zero_out_wgrad", False) else placeholder
+
+    def _overwrites(self, part: Tensor) -> bool:
+        return self.first or getattr(part, "overwrite_main_grad", False)
+
+    def _write(self, compute: Compute) -> None:
+        mains = [_main_grad(part) if self.fused and part.requires_grad else None for part in self.parts]
+        whole = mains[0] if len(mains) == 1 else None
+        if whole is not None and is_dense(whole):
+            compute(whole.dtype, None, None if self._overwrites(self.parts[0]) else whole, whole)
+            return
+        gradient = compute(torch.float32 if self.fused else self.parts[0].dtype, None, None)
+        for part, main, rows in zip(self.parts, mains, gradient.split([len(p) for p in self.parts]), strict=True):
+            if main is not None:
+                (main.copy_ if self._overwrites(part) else main.add_)(rows)
+            elif part.requires_grad:
+                part.grad = rows if part.grad is None else part.grad.add_(rows)
