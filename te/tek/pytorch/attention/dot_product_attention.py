@@ -215,5 +215,6 @@ class DotProductAttention(TransformerEngineBaseModule):
             call.add_seed(self.get_rng_state_tracker)
         out, top = call.run(self.deterministic, bf16_backward, ("triton",) if self._without_cudnn else backends.allowed)
         if fp8 and fp8_output:
+            self._state.quantizers(key, out.device)  # creates the state of delayed scaling
             out = quantize_output(out, self._state, key)
         return out if top is None else (out, top)
