@@ -70,7 +70,7 @@ def _launch(
         constants={**producer.constants, **constants, **({"PAIRED": paired} if producer.halves else {})},
         multiples=("stored_rows", "stored_cols", *producer.multiples),
         unaligned=_STATE,
-        registers=tile.registers,
+        registers=tile.registers or None,
     )
     return launch, Array((down, stored[1]), "float32")
 
