@@ -86,13 +86,14 @@ def _compile(variant: Variant) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     kernel, types, constants = pkgutil.resolve_name(variant.kernel), dict(variant.types), dict(variant.constants)
     bundles, names = dict(variant.bundles), {}
     arguments = tuple(bundles.get(name, name) for name in kernel.arg_names)
     map_bundle(lambda name, path: names.setdefault(path, name), arguments)
     signature = map_bundle(lambda name, _: types.get(name, "constexpr"), arguments)
-    source = ASTSource(
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel,
         signature=dict(zip(kernel.arg_names, signature, strict=True)),
         constexprs={path: constants.get(name) for path, name in names.items() if name not in types},
@@ -107,7 +108,7 @@ def _compile(variant: Variant) -> Binary:
     ptx, shared, scratch = compiled.asm["ptx"], compiled.metadata.shared, compiled.metadata.global_scratch_size
     parameters = (*(name for name in names.values() if name in types), *[DESCRIPTORS] * bool(scratch))
     hidden = ptx[ptx.index(".entry") :].partition(")")[0].count(".param") - len(parameters)
-    return Binary(compiled.name, parameters, hidden, variant.warps, shared, ptx, compiled.kernel, scratch)
+    return Binary(compiled.name, parameters, hidden, compiled.metadata.num_warps, shared, ptx, compiled.kernel, scratch)
 
 
 def inspect_binary(binary: Binary, flag: str) -> str:

@@ -14,6 +14,16 @@ FP8_SHIFT, FP8_UNSHIFT = tl.constexpr(8), tl.constexpr(2.0**-8)
 
 
 @triton.jit
+def softmax_step(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, mass: tl.tensor, B: tl.constexpr) -> tl.tuple:
+    """A tile's weights, the factor on what came before it, and each row's new maximum and sum of weights."""
+    highest = tl.max(scores, 1)
+    highest = tl.maximum(top, highest * scale if B.folded else highest)
+    weights = weights_of(scores, scale, level_of(highest, B)[:, None], FP8_SHIFT if B.fp8 else 0, B)
+    decay = tl.exp2((top - tl.where(highest == HIDDEN, 0.0, highest)) * LOG2E)
+    return weights, decay, highest, mass * decay + tl.sum(weights, 1)
+
+
+@triton.jit
 def _add_values(
     total: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.tuple, index: tl.tensor, B: tl.constexpr
 ) -> tl.tuple:
@@ -33,15 +43,19 @@ def _add_values(
 
 
 @triton.jit
-def _normalizer(top: tl.tensor, mass: tl.tensor, call: tl.tuple, head: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def normalizer(
+    top: tl.tensor, mass: tl.tensor, unit: tl.tensor, call: tl.tuple, head: tl.tensor, B: tl.constexpr
+) -> tl.tuple:
     """Each row's log-sum, and what to multiply its weighted sum by. `mass` is the sum of exp(score - top)."""
     gain = 1.0
+    if B.fp8:
+        mass, unit = mass * FP8_UNSHIFT, unit * FP8_UNSHIFT
     if call.sink is not None:
-        sink = widen(tl.load(call.sink + head + tl.zeros((1, 1), tl.int32)), B.arch)
+        sink = widen(tl.load(call.sink + head), B.arch)
         level = tl.maximum(top, sink)
         gain = tl.exp(top - tl.where(level == HIDDEN, 0.0, level))
         top, mass = level, mass * gain + tl.exp(sink - tl.where(level == HIDDEN, 0.0, level))
-    return top + tl.log(mass), tl.where(mass == 0, 0.0, gain / mass) * call.boost
+    return top + tl.log(mass), tl.where(mass == 0, 0.0, gain / mass) * (call.boost * unit)
 
 
 @triton.jit
@@ -82,7 +96,7 @@ def attention_forward_kernel(
     # An infinity in q can make every score -inf, which must not pass for a row that is all hidden.
     mass = heads.row_amax(q_tile, B) * 0.0
     q_tile, q_step = heads.operand(q_tile, B)
-    top, total = tl.full((B.rows, 1), HIDDEN, tl.float32), heads.zeros(B.rows, B.v_size)
+    top, total = tl.full((B.rows,), HIDDEN, tl.float32), heads.zeros(B.rows, B.v_size)
     unit = tl.full((), 1.0, tl.float32)  # of `total`: the scale of the last FP8 tile of V
     for index in between(begin, end):
         place = sequence, head, first, index * B.columns
@@ -92,23 +106,17 @@ def attention_forward_kernel(
             scale *= q_step * fp8.step_of(k_codes, granule + index, B)
             v_step = fp8.step_of(v_codes, granule + index, B)
         scores = scores_of(heads.inner(q_tile, k_tile, B), scale, call, place, band, False, B)
-        highest = tl.max(scores, 1, keep_dims=True)
-        highest = tl.maximum(top, highest * scale if B.folded else highest)
-        weights = weights_of(scores, scale, level_of(highest, B), FP8_SHIFT if B.fp8 else 0, B)
-        decay = tl.exp2((top - tl.where(highest == HIDDEN, 0.0, highest)) * LOG2E)
-        top, mass = highest, mass * decay + tl.sum(weights, 1, keep_dims=True)
+        weights, decay, top, mass = softmax_step(scores, scale, top, mass, B)
         if call.seed is not None:
             weights *= kept_of(call, place, False, B)
         if B.fp8:
             decay, unit = decay * (unit / v_step), v_step
-        total = _add_values(total, decay, weights, v_stream, index, B)
+        total = _add_values(total, decay[:, None], weights, v_stream, index, B)
 
-    if B.fp8:
-        mass, unit = mass * FP8_UNSHIFT, unit * FP8_UNSHIFT
-    log_sum, factor = _normalizer(top, mass, call, head, B)
+    log_sum, factor = normalizer(top, mass, unit, call, head, B)
     heads.store(
-        heads.view_of(out, sequence, head, queries, B.v_size), first, queries[2], total, factor * unit, B.v_size, B
+        heads.view_of(out, sequence, head, queries, B.v_size), first, queries[2], total, factor[:, None], B.v_size, B
     )
-    heads.store_rows(lse, sequence, head, queries, first, log_sum, HIDDEN)
+    heads.store_rows(lse, sequence, head, queries, first, log_sum[:, None], HIDDEN)
     if row_max is not None:
-        heads.store_rows(row_max, sequence, head, queries, first, top + mass * 0.0, HIDDEN)
+        heads.store_rows(row_max, sequence, head, queries, first, (top + mass * 0.0)[:, None], HIDDEN)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tek_kernels.attention import arguments
-from tek_kernels.pieces.numbers import amax, bits, decode_fp8, encode_fp8, from_bits, narrow, widen
+from tek_kernels.pieces.numbers import bits, decode_fp8, encode_fp8, from_bits, narrow, widen
 
 LEAST_EXPONENT = tl.constexpr(arguments.LEAST_EXPONENT)
 _parts_of, _stride_unit = map(triton.constexpr_function, (arguments.parts_of, arguments.stride_unit))
@@ -161,17 +161,17 @@ def accumulate(total: tl.tuple, weights: tl.tensor, x: tl.tuple, B: tl.constexpr
 
 @triton.jit
 def row_amax(tile: tl.tuple, B: tl.constexpr) -> tl.tensor:
-    """[rows, 1]; NaN if there is one."""
-    largest = bits(amax(widen(tile[0], B.arch), 1, B.arch))
+    """NaN if there is one."""
+    largest = tl.max(bits(widen(tile[0], B.arch)) & 0x7FFFFFFF, 1)
     if len(tile) > 1:
-        largest = tl.maximum(largest, bits(amax(widen(tile[1], B.arch), 1, B.arch)))
+        largest = tl.maximum(largest, tl.max(bits(widen(tile[1], B.arch)) & 0x7FFFFFFF, 1))
     return from_bits(largest)
 
 
 @triton.jit
 def fp8_scale(tile: tl.tuple, B: tl.constexpr) -> tl.tuple:
     """The power of two that brings a tile's amax to [128, 256), and its inverse, which is NaN if that is not finite."""
-    largest = tl.max(bits(row_amax(tile, B)) & 0x7FFFFFFF)
+    largest = tl.max(bits(row_amax(tile, B)), 0)
     exponent = tl.maximum((largest >> 23) - 7, LEAST_EXPONENT)
     return from_bits((254 - exponent) << 23), from_bits(exponent << 23) + from_bits(largest) * 0.0
 

@@ -41,13 +41,13 @@ class _Planner:
         steps, back_steps = score_steps(options, problem)
         sizes, half = (problem.qk_size, problem.v_size), problem.dtype != "float32"
         aligned = not (sizes[0] % 8 or sizes[1] % 8 or problem.kv.format == "paged")
-        _, dq, dkdv = self.tiles
+        dq = self.tiles.dq
         self.build = Build(
             arch,
             *sizes,
             rows=0,
             columns=0,
-            granule=max(dq.rows, dq.columns, dkdv.rows) if backward else self.tiles.forward.columns,
+            granule=max(dq.rows, dq.columns) if backward else self.tiles.forward.columns,
             bottom_right=options.bottom_right,
             fp8=options.fp8,
             tf32=options.tf32 and not half,
@@ -134,7 +134,12 @@ class _Planner:
         }
         numbers["constants"] |= {key: x for key, x in arguments.items() if isinstance(x, bool)}
         numbers["constants"]["B"] = replace(
-            self.build, rows=tile.rows, columns=tile.columns, tma=self.build.tma and tile.tma
+            self.build,
+            rows=tile.rows,
+            columns=tile.columns,
+            tma=self.build.tma and tile.tma,
+            stages=tile.stages,
+            mode=tile.hopper,
         )
         arrays = [name for name in (*self.inputs, *self.outputs, *self.scratch) if name in used]
         launch = Launch(
@@ -202,7 +207,13 @@ def plan_forward(options: Attention, inputs: Mapping[str, Array], arch: int) -> 
     codes = planner.quantize(problem.kv, "k", "v", transposed=True)
     grid, arrays = planner.tile_count(problem.q, tile.rows), planner.arrays("q", "k", "v", *planner.outputs)
     planner.launch(
-        "forward:attention_forward_kernel", tile, grid, tuple(planner.outputs), call=planner.call, **arrays, **codes
+        "hopper:attention_hopper_kernel" if tile.hopper else "forward:attention_forward_kernel",
+        tile,
+        grid,
+        tuple(planner.outputs),
+        call=planner.call,
+        **arrays,
+        **codes,
     )
     return planner.plan()
 
@@ -219,9 +230,10 @@ def plan_backward(options: Attention, inputs: Mapping[str, Array], arch: int) ->
     own = planner.arrays("out", "lse", "dq", "dsink") | planner.quantize(problem.kv, "k", "v")
     grid = planner.tile_count(problem.q, tiles.dq.rows)
     planner.launch("backward:attention_dq_kernel", tiles.dq, grid, ("dq", "stats", "dsink"), **shared, **own)
-    own = planner.arrays("dk", "dv") | planner.quantize(problem.q, "q", "dout")
-    grid = planner.tile_count(problem.kv, tiles.dkdv.columns)
-    planner.launch("backward:attention_dkdv_kernel", tiles.dkdv, grid, ("dk", "dv"), **shared, **own)
+    codes = planner.quantize(problem.q, "q", "dout")
+    for tile, names in [(tiles.dkdv, ("dk",)), (tiles.dv, ("dv",))] if tiles.dv else [(tiles.dkdv, ("dk", "dv"))]:
+        grid, own = planner.tile_count(problem.kv, tile.columns), planner.arrays(*names) | codes
+        planner.launch("backward:attention_dkdv_kernel", tile, grid, names, **shared, **own)
     if options.bias_grad:
         _plan_dbias(planner, shared)
     return planner.plan()

@@ -15,8 +15,9 @@ from tek_kernels.philox import philox, shift_right
 
 _BAND = 2**23  # scores held at once
 _DTYPES = {"bool": "bool", "int": "int32", "float": "float32"}
-_OPERATORS = {"div": "truediv", "and": "and_", "or": "or_", "not": "invert"}
-_FUNCTIONS = {"min": "minimum", "max": "maximum", "mod": "fmod"}
+#: What `operator`, or else the array library, calls an operation.
+_NAMES = {"div": "truediv", "and": "and_", "or": "or_", "not": "invert"}
+_NAMES |= {"min": "minimum", "max": "maximum", "mod": "fmod"}
 
 
 def evaluate(xp: Arrays, steps: Sequence[Step], leaves: dict[str, Tensor], tensors: Sequence[Tensor]) -> Tensor:
@@ -30,8 +31,8 @@ def evaluate(xp: Arrays, steps: Sequence[Step], leaves: dict[str, Tensor], tenso
         elif not operands:
             result = leaves[op]
         else:
-            function = getattr(operator, _OPERATORS.get(op, op), None) or getattr(xp, _FUNCTIONS.get(op, op))
-            result = function(*operands)
+            name = _NAMES.get(op, op)
+            result = (getattr(operator, name, None) or getattr(xp, name))(*operands)
         values.append(result)
     return values[-1]
 

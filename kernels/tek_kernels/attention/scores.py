@@ -135,6 +135,26 @@ def _evaluate(
 
 
 @triton.jit
+def on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Whether some of the tile that starts here is hidden."""
+    rows, columns, low, high = band
+    last_row, last_column = row + (ROWS - 1), column + (COLUMNS - 1)
+    return (column - last_row < low) | (last_column - row > high) | (last_row >= rows) | (last_column >= columns)
+
+
+@triton.jit
+def masked(scores: tl.tensor, row: tl.tensor, column: tl.tensor, band: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
+    rows, columns, low, high = band
+    if FLIPPED:
+        index, least, most = row, column - high, tl.where(column < columns, tl.minimum(column - low, rows - 1), -1)
+    else:
+        index, least, most = column, row + low, tl.where(row < rows, tl.minimum(row + high, columns - 1), -1)
+    least = tl.maximum(least, 0)
+    # One unsigned comparison tests both ends.
+    return tl.where((index - least).to(tl.uint32) < tl.maximum(most + 1 - least, 0).to(tl.uint32), scores, HIDDEN)
+
+
+@triton.jit
 def scores_of(
     product: tl.tensor,
     scale: tl.tensor,
@@ -148,18 +168,9 @@ def scores_of(
     scores = product if B.folded else product * scale
     if len(B.steps) > 0:
         scores = _evaluate(scores, scores, call, place, band, FLIPPED, False, B)
-    rows, columns, low, high = band
-    last_row, last_column = place[2] + (B.rows - 1), place[3] + (B.columns - 1)
-    if (place[3] - last_row < low) | (last_column - place[2] > high) | (last_row >= rows) | (last_column >= columns):
+    if on_edge(place[2], place[3], band, B.rows, B.columns):
         row, column = _indices(place, FLIPPED, B)
-        if FLIPPED:
-            index, least, most = row, column - high, tl.where(column < columns, tl.minimum(column - low, rows - 1), -1)
-        else:
-            index, least, most = column, row + low, tl.where(row < rows, tl.minimum(row + high, columns - 1), -1)
-        least = tl.maximum(least, 0)
-        # One unsigned comparison tests both ends.
-        seen = (index - least).to(tl.uint32) < tl.maximum(most + 1 - least, 0).to(tl.uint32)
-        scores = tl.where(seen, scores, HIDDEN)
+        scores = masked(scores, row, column, band, FLIPPED)
     return scores
 
 

@@ -14,6 +14,7 @@ class Tile(NamedTuple):
     stages: int
     registers: int | None = None
     tma: bool = True  # where the architecture and the arrays allow
+    hopper: int = 0
 
 
 class Tiles(NamedTuple):
@@ -22,6 +23,7 @@ class Tiles(NamedTuple):
     forward: Tile
     dq: Tile
     dkdv: Tile
+    dv: Tile | None = None  # a launch of its own, where dk and dv together would not fit in registers
 
     @property
     def dbias(self) -> Tile:
@@ -30,13 +32,13 @@ class Tiles(NamedTuple):
 
 #: For 16-bit heads up to a size, measured on an H100.
 _HOPPER = {
-    64: Tiles(Tile(64, 128, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
-    192: Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    64: Tiles(Tile(64, 128, 4, 2), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
+    128: Tiles(Tile(64, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)),
+    192: Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 64, 4, 3)),
     256: Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(32, 64, 8, 2)),
 }
 _HOPPER_FP8 = {
-    128: Tiles(Tile(64, 128, 4, 2), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3)),
+    128: Tiles(Tile(64, 128, 4, 2, 168), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3)),
     256: Tiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 2), Tile(32, 64, 8, 2)),
 }
 #: By the bytes of a head, small enough for the 99 KiB of shared memory that every architecture has.
@@ -67,4 +69,4 @@ def tiles_for(problem: Problem, fp8: bool, arch: int) -> Tiles:
     tiles = _ANYWHERE[min(limit for limit in _ANYWHERE if limit >= max(size * itemsize, 512 * (itemsize == 4)))]
     # A pipeline would keep tiles of an expression's tensors, or FP8 copies, in shared memory too.
     crowded = matrices > 5 if arch == 90 else matrices or fp8
-    return Tiles(*(tile._replace(stages=1) for tile in tiles)) if crowded else tiles
+    return Tiles(*(tile._replace(stages=1) for tile in (tiles.forward, tiles.dq, tiles.dkdv))) if crowded else tiles

@@ -1,6 +1,7 @@
 """The cases that the attention ops are checked on, and the check."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,20 @@ import numpy as np
 
 from tek_kernels import host
 from tek_kernels.attention import ATTENTION, ATTENTION_BACKWARD, Attention
-from tek_kernels.attention.expression import BATCH, COLUMN, HEAD, ROW, SCORE, apply, tensor
-from tek_kernels.plan import Array, Plan
+from tek_kernels.attention.expression import (
+    BATCH,
+    COLUMN,
+    COLUMNS,
+    HEAD,
+    ROW,
+    ROWS,
+    SCORE,
+    Expr,
+    apply,
+    substitute,
+    tensor,
+)
+from tek_kernels.plan import Array, Op
 from tek_kernels.spec import QuantSpec
 from tek_validation.evidence import Evidence
 from tek_validation.parity import budgets
@@ -34,6 +47,24 @@ def _capped(s: np.ndarray, tensors: Arrays, batch: int, head: Any, row: Any, col
     return np.where(seen, 2 * np.tanh(s / 2) * tensors["gain"] + np.minimum(s, 1.5) ** 2 / 4, -np.inf)
 
 
+#: With `_CAPPED`, these use every operation. Each is given an argument between 1 and 2, as NumPy spells it.
+_TERMS: dict[Expr, Callable[[np.ndarray], np.ndarray]] = {
+    **{apply(op, SCORE): getattr(np, op) for op in ("exp", "log", "sqrt", "sin", "cos")},
+    apply("erf", SCORE - 1.5): lambda x: np.vectorize(math.erf)(x - 1.5),
+    apply("abs", -SCORE) / apply("max", SCORE + 1, 2.5): lambda x: x / np.maximum(x + 1, 2.5),
+    apply("pow", 1.5, SCORE) + apply("pow", -SCORE, 3) / 8: lambda x: 1.5**x - x**3 / 8,
+    apply("mod", -SCORE - 3, 3.5) + apply("tanh", SCORE / 16): lambda x: 0.5 - x + np.tanh(x / 16),
+    SCORE * (apply("floor", SCORE) + apply("ceil", SCORE) + apply("int", -SCORE)) / 4: lambda x: x / 2,
+    SCORE * apply("and", apply("not", apply("lt", SCORE, 0)), apply("ne", ROWS, COLUMNS)): lambda x: x,
+}
+_EVERY_OP = substitute(sum(_TERMS, -SCORE), SCORE, 1.5 + apply("sin", SCORE) * 0.45)
+
+
+def _every_op(s: np.ndarray, *_: Any) -> np.ndarray:
+    x = 1.5 + np.sin(s) * 0.45
+    return sum((term(x) for term in _TERMS.values()), -x)
+
+
 def _biased(axes: str, options: Attention = CAUSAL, **changes: Any) -> Case:
     return replace(Case(replace(options, bias_grad=True), (80, 80), (96, 96), extras=(("bias", axes),)), **changes)
 
@@ -56,6 +87,7 @@ CASES = {
     "mask": Case(Attention(), (70, 70), (96, 96), extras=(("mask", "b1qk"), ("slopes", "h"))),
     "bias-1hss": _biased("1hqk"),
     "bias-b1ss-pre-scale": _biased("b1qk", Attention(pre_scale_bias=True), dtype="float32"),
+    "bias-128": _biased("1hqk", sizes=(128, 128), queries=(80,), keys=(96,)),
     "bias-bhss": _biased("bhqk", queries=(70, 31), keys=(45, 75)),
     "bias-11ss-thd": _biased("11qk", THD, queries=(70, 31), keys=(45, 75), gap=2),
     "bias-111s": _biased("111k", Attention(dropout=0.1)),
@@ -64,6 +96,7 @@ CASES = {
     "score-mod": _biased(
         "1hqk", Attention(score_mod=_CAPPED), extras=(("bias", "1hqk"), ("ids", "b11k"), ("gain", "hq1")), mod=_capped
     ),
+    "every-op": Case(Attention(score_mod=_EVERY_OP), (20,), (30,), "float32", mod=_every_op),
     "fp8": Case(replace(CAUSAL, fp8=True, max_logit=True), (300,), (300,), sizes=(128, 128)),
     "fp8-thd-sink": Case(replace(THD, fp8=True), RAGGED, RAGGED, sizes=(64, 96), gap=5, extras=SINK),
     "fp8-192-128": Case(replace(CAUSAL, fp8=True), (150, 40), (150, 40), "float16", sizes=(192, 128)),
@@ -125,10 +158,9 @@ def expect_repeatable(evidence: Evidence, target: Target, case: Case) -> None:
     evidence.error("elements that differ", sum(differing(x[key], first[key]).sum() for x in later for key in first), 0)
 
 
-def plans_of(case: Case, arch: int) -> list[Plan]:
-    inputs: dict[str, Array] = host.describe(Problem(case).inputs)
-    forward = ATTENTION.plan(case.options, inputs, arch)
-    if case.options.kv_format == "paged":
-        return [forward]
-    saved = {"out": forward.outputs["out"], "lse": forward.outputs["lse"], "dout": forward.outputs["out"]}
-    return [forward, ATTENTION_BACKWARD.plan(case.options, inputs | saved, arch)]
+def calls_of(case: Case) -> list[tuple[Op, dict[str, Array]]]:
+    """The ops that a case runs, each with the shapes of its inputs."""
+    inputs = host.describe(Problem(case).inputs)
+    outputs = ATTENTION.plan(case.options, inputs, 0).outputs
+    saved = {"out": outputs["out"], "lse": outputs["lse"], "dout": outputs["out"]}
+    return [(ATTENTION, inputs), (ATTENTION_BACKWARD, inputs | saved)][: 1 + (case.options.kv_format != "paged")]
