@@ -12,8 +12,8 @@ NVFP4_BLOCK_SCALING_SIZE = 16
 class CPLoadBalancingStrategy(Enum):
     """How tokens are dealt to context-parallel ranks."""
 
-    DUAL_CHUNK_SWAP = 0
-    NO_LOAD_BALANCE = 1
+    DUAL_CHUNK_SWAP = "dual_chunk_swap"
+    NO_LOAD_BALANCE = "no_load_balance"
 
 
 class DType(IntEnum):

@@ -11,9 +11,8 @@ from tek_validation.parity.compare import relative_error
 
 torch = pytest.importorskip("torch")
 
-import tek.pytorch as te  # noqa: E402
+from tek.pytorch import DotProductAttention, autocast  # noqa: E402
 from tek.pytorch.attention import backends  # noqa: E402
-from tek.pytorch.attention.dot_product_attention import DotProductAttention  # noqa: E402
 from tek_validation.parity.attention_module import Case, Trial, budget  # noqa: E402
 
 pytestmark = pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
@@ -47,16 +46,16 @@ CUDNN_CASES = SDPA_CASES | {
     "thd-gaps-sink": replace(THD, gap=3, softmax="learnable"),
     "thd-kv-layer": replace(THD, packed=("kv_layer", -2)),
     "thd-empty": replace(THD, queries=(0, 70, 0, 9)),
+    "thd-256-window": replace(THD, sizes=(256, 256), window=(63, 0)),
     "thd-192-128": replace(THD, sizes=(192, 128)),
+    "no-keys": replace(THD, keys=(0, 64, 131), mask="padding"),
+    "unseeing-queries": replace(THD, queries=OTHER, keys=RAGGED, mask="padding_causal_bottom_right"),
+    "unseeing-window": replace(THD, queries=OTHER, keys=RAGGED, window=(8, 0)),
 }
 CASES = CUDNN_CASES | {
     "float32": Case(dtype="float32", sizes=(24, 40)),
     "one-query": Case((1, 1), (50, 50), mask="causal_bottom_right"),
-    "no-keys": replace(THD, keys=(0, 64, 131), mask="padding"),
-    "unseeing-queries": replace(THD, queries=OTHER, keys=RAGGED, mask="padding_causal_bottom_right"),
-    "unseeing-window": replace(THD, queries=OTHER, keys=RAGGED, window=(8, 0)),
     "more-queries": Case((136, 136), (40, 40), mask="causal_bottom_right"),
-    "thd-256-window": replace(THD, sizes=(256, 256), window=(63, 0)),
     "padding-mask": replace(PADDED, padding="right", mask="padding"),
     "padding-mask-left": replace(PADDED, padding="left", layout="sbhd"),
     "padding-masks": replace(PADDED, padding="right", keys=OTHER, mask="padding_causal_bottom_right"),
@@ -78,6 +77,13 @@ def device_of(frontend):
     return torch.device("cuda" if frontend.arch else "cpu")
 
 
+def require_backend(frontend, backend):
+    if backend != "triton":
+        frontend.require_gpu()
+    if backend == "cudnn":
+        pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
+
+
 def expect_close(evidence, got, want, allowed):
     assert got.keys() == want.keys()
     for name, x in want.items():
@@ -87,7 +93,7 @@ def expect_close(evidence, got, want, allowed):
 
 
 def parameters():
-    for backend, names in (("triton", CASES), ("cudnn", CASES), ("sdpa", SDPA_CASES)):
+    for backend, names in (("triton", CASES), ("cudnn", CUDNN_CASES), ("sdpa", SDPA_CASES)):
         for name in names:
             claim = 3200 if CASES[name].packed else 0
             yield case(f"{backend}-{name}", backend, name, quick=(backend, name) in QUICK, claim=claim)
@@ -96,30 +102,31 @@ def parameters():
 @pytest.mark.parametrize("backend, name", list(parameters()))
 def test_backend(frontend, backend, name, evidence):
     trial = Trial(CASES[name])
-    if backend != "triton":
-        frontend.require_gpu()
-    if backend == "cudnn":
-        pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
+    require_backend(frontend, backend)
     try:
         with backends.only(backend):
             got = trial.run(DotProductAttention, device_of(frontend))
     except NotImplementedError as refusal:
-        if backend == "triton" or (frontend.arch == 90 and name in CUDNN_CASES):
+        if backend == "triton" or frontend.arch == 90:
             raise
         evidence.not_applicable(str(refusal))
     expect_close(evidence, got, trial.model(), budget(trial.case.dtype))
 
 
+#: Only the Triton kernel gives the largest logit, so these run its forward pass and the named backend's backward pass.
+MIXED = [("sdpa", "causal"), ("sdpa", "sbhd-float16")]
+MIXED += [("cudnn", name) for name in ("padding", "thd-gaps-sink", "no-keys", "unseeing-queries", "unseeing-window")]
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["sink-causal", "max-logit", "max-logit-thd"])
-def test_passes_on_different_backends(frontend, name, evidence):
-    """The Triton kernel's forward pass, and cuDNN's backward pass."""
-    frontend.require_gpu()
-    special = {"sink-causal": Case(softmax="learnable"), "max-logit": Case(max_logit=True)}
-    trial = Trial(special.get(name) or CASES[name])
-    with backends.only("sdpa", "triton") if name in special else contextlib.nullcontext():
+@pytest.mark.parametrize("softmax", ["vanilla", "learnable"])
+@pytest.mark.parametrize("backend, name", MIXED)
+def test_passes_on_different_backends(frontend, backend, name, softmax, evidence):
+    require_backend(frontend, backend)
+    trial = Trial(replace(CASES[name], max_logit=True, softmax=softmax))
+    with backends.only(backend, "triton"):
         got = trial.run(DotProductAttention, "cuda")
-    expect_close(evidence, got, trial.model(), budget("bfloat16"))
+    expect_close(evidence, got, trial.model(), budget(trial.case.dtype))
 
 
 FP8_CASES = {"dense": Case(), "thd": THD, "thd-sink": replace(THD, softmax="learnable"), "alibi": CASES["alibi"]}
@@ -130,7 +137,7 @@ FP8_CASES = {"dense": Case(), "thd": THD, "thd-sink": replace(THD, softmax="lear
 @pytest.mark.parametrize("name", [case(name, name, claim=2994 * ("thd" in name)) for name in FP8_CASES])
 def test_fp8(frontend, name, bf16_backward, evidence):
     trial, recipe = Trial(FP8_CASES[name]), (DelayedScaling, Float8CurrentScaling)[bf16_backward](fp8_dpa=True)
-    with te.autocast(recipe=recipe):
+    with autocast(recipe=recipe):
         got = trial.run(DotProductAttention, device_of(frontend), bf16_backward=bf16_backward)
     want = trial.model()
     expect_close(evidence, got, want, budget("bfloat16", fp8=True))
@@ -141,9 +148,7 @@ def test_fp8(frontend, name, bf16_backward, evidence):
 @pytest.mark.parametrize("backend", ["triton", "cudnn"])
 def test_dropout(frontend, backend, evidence):
     """With the identity for the values, the output shows which probabilities were kept."""
-    if backend == "cudnn":
-        frontend.require_gpu()
-        pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
+    require_backend(frontend, backend)
     device, size, rate = device_of(frontend), 64, 0.25
     q, k, grad = torch.randn(3, 2, size, 4, size, device=device, dtype=torch.bfloat16)
     v = torch.eye(size).to(q)[:, None].expand_as(q).contiguous()

@@ -69,11 +69,11 @@ def only(*names: str) -> Iterator[None]:
 
 class Plan(NamedTuple):
     forward: ForwardPass
-    backward: BackwardPass | None
-    index: int | None  # of the GPU
+    backward: BackwardPass | None  # None if there is no need for one
+    gpu: int | None
 
 
-def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str) -> Any:
+def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str) -> tuple[Backend, Any]:
     reasons: list[str] = []
     for backend in map(BACKENDS.__getitem__, names):
         try:
@@ -82,7 +82,7 @@ def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str
             reasons.append(f"{backend.title}: {error}")
         else:
             choices.record("pytorch", label, backend.title, "; ".join(reasons))
-            return result
+            return backend, result
     raise NotImplementedError(f"no allowed backend can run {label}. {'; '.join(reasons)}")
 
 
@@ -102,12 +102,16 @@ def plan(
     options = replace(settings.options, **dict(changes))
     problem = Problem(options, operands, inputs, packing, training, deterministic)
     later = problem._replace(options=replace(options, fp8=False)) if bf16_backward else problem
-    label, index = f"DotProductAttention {options.label}", operands.device.index
+    label, gpu = f"DotProductAttention {options.label}", operands.device.index
     if training and options.dropout:  # each backend has its own way from a seed to a mask
-        return Plan(*_first(names, lambda b: (b.forward(problem), b.backward(later)), label), index)
-    forward = _first(names, lambda backend: backend.forward(problem), f"{label} forward")
-    backward = _first(names, lambda backend: backend.backward(later), f"{label} backward") if training else None
-    return Plan(forward, backward, index)
+        _, (forward, backward) = _first(names, lambda one: (one.forward(problem), one.backward(later)), label)
+        return Plan(forward, backward, gpu)
+    first, forward = _first(names, lambda one: one.forward(problem), f"{label} forward")
+    if not training:
+        return Plan(forward, None, gpu)
+    second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
+    # Torch's own autograd nodes take less host time than ours would around its ops.
+    return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu)
 
 
 class _Attention(torch.autograd.Function):
@@ -136,8 +140,8 @@ _once = torch.autograd.function.once_differentiable(_Attention.backward)
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     """The output, and the largest logits if the plan gives them."""
-    if q.is_cuda and plan.index != current_index():
-        with torch.cuda.device(plan.index):
+    if q.is_cuda and plan.gpu != current_index():
+        with torch.cuda.device(plan.gpu):
             return attend(plan, q, k, v, inputs)
     if plan.backward:
         return _Attention.apply(plan, inputs, q, k, v, *inputs.values())

@@ -48,7 +48,7 @@ class Call:
         return operands.batch, heads, queries, None if self.settings.options.kv_format == "paged" else keys
 
     def add_mask(self, mask: Any, offsets: Any, longest_q: Any, longest_kv: Any, cache: Any) -> None:
-        """As in TE, only the padding and arbitrary types look at `attention_mask`, and a cache has its own lengths."""
+        """A cache has its own lengths. As in TE, a mask beside a causal type counts in FP32 only."""
         mask_type, operands = self.settings.mask_type, self.operands
         if cache is not None:
             if not isinstance(cache, InferenceParams):
@@ -63,7 +63,8 @@ class Call:
                 self.inputs = offsets_of(operands, (offsets[0], offsets[0] if offsets[1] is None else offsets[1]))
             else:
                 self.inputs, self.hidden_queries = padding_of(operands, mask)
-        if mask_type == "arbitrary":
+        beside_causal = mask is not None and mask_type.startswith("causal") and self.sequences is None
+        if mask_type == "arbitrary" or (beside_causal and operands.dtype is torch.float32):
             self.inputs["mask"] = check_tensor("attention_mask", mask, (torch.bool,), self.scores, operands.device)
 
     def add_bias(self, bias: Any, slopes: Any) -> None:

@@ -85,7 +85,7 @@ def _spec(problem: Problem, backward: bool) -> graphs.Spec:
         bottom_right=options.bottom_right and max(left, right) >= 0 and (lengths[0] or seqlens[0] != seqlens[1]),
         dropout=options.dropout,
         padded=lengths[0],
-        sink="sink" in problem.inputs,
+        sink="sink" in problem.inputs and not backward,
         tokens=tokens if backward or not tokens else (1, 1),
     )
 
@@ -124,6 +124,18 @@ class _Extras:
         return made
 
 
+def _sink_gradient(inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, layout: str) -> Tensor | None:
+    """A sink is part of `lse` and `out`, so cuDNN's backward pass need not know of it. Its own sum is far slower."""
+    sink = inputs.get("sink")
+    if sink is None or not sink.requires_grad:
+        return None
+    wide = out.float() if out.dtype is torch.float16 else out  # the product of a scaled loss would overflow
+    delta = (wide * dout).unflatten(-1, (len(sink), -1)).sum(-1, dtype=torch.float32)
+    lse = lse if layout == "thd" else lse.permute(0, 2, 1) if layout == "bshd" else lse.permute(2, 0, 1)
+    share = (sink - lse).exp_().nan_to_num_(0.0).clamp_(max=1)  # padding's `lse` may be anything, but its `out` is 0
+    return -(share * delta).flatten(0, -2).sum(0)
+
+
 def frontend_forward(problem: Problem) -> ForwardPass:
     spec, operands = _spec(problem, backward=False), problem.operands
     graph, extras = graphs.forward(spec, problem.training), _Extras(spec)
@@ -153,10 +165,8 @@ def frontend_backward(problem: Problem) -> BackwardPass:
             tensors |= extras(inputs)
             if spec.padded:
                 torch._foreach_zero_([dq, dk, dv])
-            if spec.sink:
-                tensors["dsink"] = torch.zeros_like(tensors["sink"])
         graph.run(tensors)
-        return Gradients(dq, dk, dv, None, tensors.get("dsink"))
+        return Gradients(dq, dk, dv, None, _sink_gradient(inputs, out, lse, dout, spec.layout))
 
     return backward
 
@@ -164,7 +174,6 @@ def frontend_backward(problem: Problem) -> BackwardPass:
 def _sdpa_axes(problem: Problem, backward: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The permutations to torch's [batch, heads, tokens, size] and back."""
     options, operands = problem.options, problem.operands
-    # A sink is part of the forward pass's `lse` and `out`, and the gradients of q, k and v need no more of it.
     _check(problem, ("sink",) * backward, backward)
     square = operands.tokens[0] == operands.tokens[1]
     _require(
@@ -183,7 +192,12 @@ def _sdpa_axes(problem: Problem, backward: bool) -> tuple[tuple[int, ...], tuple
     return there, back
 
 
+def _aligned(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else dense(grad)
+
+
 def sdpa_forward(problem: Problem) -> ForwardPass:
+    """Autograd can differentiate this pass by itself."""
     there, back = _sdpa_axes(problem, backward=False)
     causal, scale, shape = problem.options.window[1] == 0, problem.options.scale, problem.operands.out_shape
 
@@ -191,7 +205,10 @@ def sdpa_forward(problem: Problem) -> ForwardPass:
         out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
             q.permute(there), k.permute(there), v.permute(there), None, True, 0.0, causal, False, scale=scale
         )
-        return Forward(dense(out.permute(back)).view(shape), lse.flatten(2), None)
+        out = dense(out.permute(back)).view(shape)
+        if out.requires_grad:  # torch would hand cuDNN a misaligned gradient as it is
+            out.register_hook(_aligned)
+        return Forward(out, lse.flatten(2), None)
 
     return forward
 
@@ -204,12 +221,9 @@ def sdpa_backward(problem: Problem) -> BackwardPass:
     op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
     def backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, inputs: Inputs) -> Gradients:
-        dout, q, k, v, out = (x.permute(there) for x in (dense(dout).view(heads), q, k, v, out.view(heads)))
-        unused = no_seed, no_seed, None, None, None
-        dq, dk, dv = op(dout, q, k, v, out, lse[..., None], *unused, *tokens, 0.0, causal, scale=scale)
-        dsink = None
-        if (sink := inputs.get("sink")) is not None and sink.requires_grad:
-            dsink = -((sink[:, None] - lse).exp() * (out * dout).sum(-1, dtype=torch.float32)).sum((0, 2))
-        return Gradients(dq.permute(back), dk.permute(back), dv.permute(back), None, dsink)
+        views = (x.permute(there) for x in (dense(dout).view(heads), q, k, v, out.view(heads)))
+        grads = op(*views, lse[..., None], no_seed, no_seed, None, None, None, *tokens, 0.0, causal, scale=scale)
+        dq, dk, dv = (x.permute(back) for x in grads)
+        return Gradients(dq, dk, dv, None, _sink_gradient(inputs, out, lse, dout, operands.layout))
 
     return backward

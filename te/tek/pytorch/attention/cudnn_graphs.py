@@ -14,8 +14,8 @@ from torch import Tensor
 from tek.pytorch.attention.problem import Unsupported
 from tek.pytorch.device import allocator, raw_stream
 
-#: Earlier releases have wrong results in cases that we would give them.
-_OLDEST = 91500
+#: The oldest that has been checked. The frontend itself refuses the cases that a release is known to get wrong.
+_OLDEST = 91400
 #: In the order of the rows of a table of ragged offsets: four for the queries' side, then four for the keys'.
 RAGGED = "q", "out", "lse", "dq", "k", "v", "dk", "dv"
 Strides = tuple[int, int, int]
@@ -107,8 +107,6 @@ class Graph:
             torch.float16: "HALF",
             torch.bfloat16: "BFLOAT16",
             torch.float32: "FLOAT",
-            torch.float8_e4m3fn: "FP8_E4M3",
-            torch.float8_e5m2: "FP8_E5M2",
             torch.int32: "INT32",
             torch.int64: "INT64",
         }
@@ -135,21 +133,18 @@ class Graph:
         return self._ragged(self.graph.tensor(dims, strides, kind, name=name, uid=self._uid(name)), like)
 
     def output(self, tensor: Any, name: str, dtype: torch.dtype | None = None) -> None:
-        dims, strides = ((1,) * 4,) * 2
-        if name in RAGGED:
-            dims, strides = self.spec.dims(name), (*self.spec.strides_of(name), 1)
-            self._ragged(tensor, name)
-        tensor.set_output(True).set_dim(dims).set_stride(strides).set_uid(self._uid(name))
+        dims, strides = self.spec.dims(name), (*self.spec.strides_of(name), 1)
+        self._ragged(tensor, name).set_output(True).set_dim(dims).set_stride(strides).set_uid(self._uid(name))
         tensor.set_data_type(self._type(dtype or self.spec.dtype))
 
-    def arguments(self, band: str = "diagonal_band_") -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """The scale, masks, dropout and sink, which the forward and backward nodes take alike."""
         spec, (left, right), corners = self.spec, self.spec.window, frontend()[0].diagonal_alignment
         given = {
             "attn_scale": spec.scale,
             "diagonal_alignment": corners.BOTTOM_RIGHT if spec.bottom_right else corners.TOP_LEFT,
-            f"{band}left_bound": None if left < 0 else left + 1,  # cuDNN counts the diagonal on this side
-            f"{band}right_bound": None if right < 0 else right,
+            "diagonal_band_left_bound": None if left < 0 else left + 1,  # cuDNN counts the diagonal on this side
+            "diagonal_band_right_bound": None if right < 0 else right,
         }
         if spec.padded:
             given |= {name: self.vector(name, torch.int32, spec.batch) for name in ("seq_len_q", "seq_len_kv")}
@@ -222,8 +217,6 @@ def backward(spec: Spec) -> Graph:
     arguments = g.arguments()
     if spec.tokens:
         arguments |= {"max_total_seq_len_q": spec.tokens[0], "max_total_seq_len_kv": spec.tokens[1]}
-    if spec.sink:
-        arguments["dSink_token"] = g.vector("dsink", length=spec.heads[0], axis=1).set_output(True)
     inputs = *map(g.input, ("q", "k", "v", "out")), g.input("dout", "out"), g.input("lse", dtype=torch.float32)
     for name, grad in zip(("dq", "dk", "dv"), g.graph.sdpa_backward(*inputs, **arguments), strict=True):
         g.output(grad, name)

@@ -126,11 +126,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
 
     def get_qkv_quantization_capabilities(self) -> tuple[bool, bool]:
-        """Whether the active recipe quantizes q, k and v per tensor, and whether as MXFP8."""
+        """Whether the active recipe asks for FP8 attention with current scaling, and whether with MXFP8."""
         if not (key := local.autocast.key) or not _wants_fp8(key):
             return False, False
         scaling = MODES[key].scheme.x.scaling
-        return scaling in ("delayed", "current"), scaling == "mx"
+        return scaling == "current", scaling == "mx"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         """TE once kept the state in a child module."""

@@ -203,12 +203,13 @@ class InferenceParams:
         return k, v
 
     def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, Tensor]:
-        """Copies of a layer's keys and values, [max_batch_size, max_sequence_length, heads, size], zero-padded."""
+        """Copies of a layer's keys and values, [batch, max_sequence_length, heads, size], zero-padded."""
         caches = self._paged(layer_number)
-        tables = self.tables(caches[0].device)
-        unused = torch.arange(self.max_sequence_length, device=caches[0].device) >= tables.cu_seqlens_kv.diff()[:, None]
+        _, totals, _, pages = self.tables(caches[0].device)
+        lengths, pages = totals.diff()[: self.batch_size], pages[: self.batch_size]
+        unused = torch.arange(self.max_sequence_length, device=pages.device) >= lengths[:, None]
         k, v = (
-            x[tables.page_table].flatten(1, 2)[:, : self.max_sequence_length].masked_fill(unused[..., None, None], 0)
+            x[pages].flatten(1, 2)[:, : self.max_sequence_length].masked_fill(unused[..., None, None], 0)
             for x in caches
         )
         return k, v

@@ -48,7 +48,7 @@ def check_window(mask_type: str, window: Any) -> tuple[int, int]:
     if window is None:
         return -1, 0 if causal else -1
     sides = window if isinstance(window, tuple | list) else ()
-    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and side >= -1 for side in sides):
+    if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and int(side) >= -1 for side in sides):
         raise ValueError(f"window_size is {window!r}; accepted: None or (left, right), each -1 for no limit, or more")
     left, right = map(int, sides)
     if causal and right > 0:

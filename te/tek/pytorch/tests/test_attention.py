@@ -77,6 +77,14 @@ def test_arguments_of_a_call_override_the_module(device):
         assert attention(window_size=(3, 3)).window_size == (3, 0)
 
 
+def test_a_mask_beside_a_causal_type_counts_in_float32_only(device):
+    x, mask = operands(device), torch.rand(2, 1, 12, 12, device=device) > 0.7
+    both = mask | torch.ones_like(mask).triu(1)
+    assert_close(attention()(*x, mask), attention(attn_mask_type="arbitrary")(*x, both))
+    x = [y.bfloat16() for y in x]
+    assert torch.equal(attention()(*x, mask), attention()(*x))
+
+
 def test_packed_sequences_need_no_longest_length_and_may_leave_tokens_over(device):
     x, module = operands(device, 20, dtype=torch.half), attention(qkv_format="thd", attn_mask_type="padding_causal")
     got = results(module(*x, **offsets(device, 0, 3, 15)), x)

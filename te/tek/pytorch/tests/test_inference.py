@@ -63,7 +63,7 @@ def test_step_and_convert_give_what_was_stored(device, paging):
     cache.pre_step({5: 2})
     keys, _, cu_q, cu_kv, longest, formats = cache.step(1, k[10:12, None], v[10:12, None], "sbhd")
     assert (cu_q.tolist(), cu_kv.tolist(), longest, formats) == ([0, 2, 2, 2], [0, 5, 5, 5], LONGEST, "sbhd_2bshd")
-    assert keys.shape[:2] == ((8, 4) if cache.is_paged else (3, LONGEST))
+    assert keys.shape[:2] == ((8, 4) if cache.is_paged else (1, LONGEST))
     for got, stored in zip(cache.convert_paged_to_nonpaged(1), (k, v), strict=True):
         assert torch.equal(got[0, :5], stored[7:12]) and got.count_nonzero() == stored[7:12].numel()
     cache.reset()
