@@ -60,7 +60,7 @@ def _add_bench_options(bench: argparse.ArgumentParser) -> None:
         "-k", dest="keyword", default="", metavar="EXPR", help="run only the cases that match, as in pytest"
     )
     bench.add_argument("--suite", choices=("quick", "full"), default="full", help="how much to run (default: full)")
-    bench.add_argument("--rounds", type=int, default=7, metavar="N", help="how often each side is timed (default: 7)")
+    bench.add_argument("--rounds", type=int, default=8, metavar="N", help="how often each side is timed (default: 8)")
     bench.add_argument("--warm", action="store_true", help="time nothing: compile the cases, on several cores")
 
 

@@ -54,7 +54,7 @@ class Contest:
     gpu: str
     #: The peers that were asked for.
     against: Collection[str] = ()
-    rounds: int = 7
+    rounds: int = 8
     #: Whether to list kernels and measure memory too.
     profiled: bool = False
 
@@ -110,12 +110,13 @@ class Contest:
         return target_for(f"{case} / {against}", self.arch, self.gpu)
 
     def _ratio(self, case: str, ours: Side, rival: Side) -> Speed:
+        """Round by round, since the card's clocks drift between rounds more than within one."""
         target = self._target(case, rival.name)
+        speedup = statistics.median(theirs / mine for mine, theirs in zip(ours.rounds, rival.rounds, strict=True))
         if rival.name == COPY:
             mine, ceiling = (side.step.moved / side.seconds / 1e9 for side in (ours, rival))
-            return Speed(mine / ceiling, COPY, target, True, mine, ceiling, "GB/s")
-        mine, theirs = 1e3 * ours.seconds, 1e3 * rival.seconds
-        return Speed(theirs / mine, rival.name, target, True, mine, theirs, "ms")
+            return Speed(speedup * ours.step.moved / rival.step.moved, COPY, target, True, mine, ceiling, "GB/s")
+        return Speed(speedup, rival.name, target, True, 1e3 * ours.seconds, 1e3 * rival.seconds, "ms")
 
     def _memory_ratio(self, case: str, ours: Side, rival: Side) -> Speed | None:
         against = f"{rival.name}'s memory"

@@ -10,7 +10,7 @@ from tek_validation.parity.targets import open_frontend
 def pytest_addoption(parser):
     group = parser.getgroup("tek")
     group.addoption("--tek-against", metavar="PEERS", help="time these peers too, and list kernels and memory")
-    group.addoption("--tek-rounds", type=int, default=7, metavar="N", help="how often each side of a contest is timed")
+    group.addoption("--tek-rounds", type=int, default=8, metavar="N", help="how often each side of a contest is timed")
 
 
 def on_gpu(name, evidence):

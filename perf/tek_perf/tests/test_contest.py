@@ -78,6 +78,14 @@ def test_speed_and_memory_are_held_to_their_targets(timed):
     assert headline["against"] == "te"
 
 
+def test_a_clock_that_drops_between_two_sides_does_not_move_the_ratio(timed):
+    def slowing(name, seconds):
+        """Twice as slow from the middle of the second round, which follows a calibration and a round."""
+        return {name: lambda: Step(lambda _: (name, seconds * (1 + (len(timed) > 4)), 1))}
+
+    assert hold("any", slowing(OURS, 1) | slowing("te", 3), ("te",))[0]["te"].ratio == 3
+
+
 def test_a_kernel_is_compared_by_bandwidth_without_its_host_time(timed):
     ratios, _, _ = hold("kernel", side(COPY, 1, moved=2e9) | side(OURS, 2, moved=3e9), kernel=True)
     assert (ratios[COPY].ratio, ratios[COPY].value, ratios[COPY].missed) == (0.75, 1.5, True)
