@@ -23,20 +23,20 @@ def _normalize(
     gamma: tl.tensor,
     beta: tl.tensor,
     row0: tl.tensor,
-    col0: tl.tensor,
+    col: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     NORM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """A normalized tile, zero beyond the edges."""
-    row, col = row0 + tl.arange(0, x.shape[0])[:, None], col0 + tl.arange(0, x.shape[1])[None, :]
+    row = row0 + tl.arange(0, x.shape[0])[:, None]
     weight = load_weight(gamma, col, cols, NORM, ARCH)
     if NORM.rms:
         shift = tl.zeros(x.shape, tl.float32)  # turns the padding's -0 into +0
     else:
         x, shift = x - mean, tl.where(row < rows, widen(tl.load(beta + col, mask=col < cols, other=0.0), ARCH), 0.0)
-    return tl.fma(x * tl.where(row < rows, rstd, 0.0), tl.broadcast_to(weight, x.shape), shift)
+    return tl.fma(x * tl.where(row < rows, rstd, 0.0), tl.broadcast(weight, x)[0], shift)
 
 
 @triton.jit
@@ -92,7 +92,8 @@ def norm_rows_kernel(
     if out is not None or amax is not None:
         for col0 in range(0, CHUNKS * TILE_COLS, TILE_COLS):
             tile = _chunk(first, x, row0, col0, rows, cols, CHUNKS, ARCH)
-            tile = _normalize(tile, mean, rstd, gamma, beta, row0, col0, rows, cols, NORM, ARCH)
+            col = col0 + tl.arange(0, TILE_COLS)[None, :]
+            tile = _normalize(tile, mean, rstd, gamma, beta, row0, col, rows, cols, NORM, ARCH)
             if out is not None:
                 store_tile(out, narrow(tile, x.dtype.element_ty, ARCH), row0, col0, rows, cols)
             else:
@@ -143,8 +144,9 @@ def norm_tiles_kernel(
     row = row0 + tl.arange(0, TILE_ROWS)
     rstd = tl.load(stats + row, mask=row < rows, other=0.0)[:, None]
     mean = rstd if NORM.rms else tl.load(stats + rows + row, mask=row < rows, other=0.0)[:, None]
+    col = col0 + tl.arange(0, TILE_COLS)  # a vector: loaded as a matrix, gamma would impose its layout on the tile
     deliver(
-        _normalize(tile, mean, rstd, gamma, beta, row0, col0, rows, cols, NORM, ARCH),
+        _normalize(tile, mean, rstd, gamma, beta, row0, col, rows, cols, NORM, ARCH),
         row0,
         col0,
         (rows, cols, stored_rows, stored_cols),

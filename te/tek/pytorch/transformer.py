@@ -157,7 +157,7 @@ class TransformerLayer(Block):
     def _join_outputs(self, outputs: tuple[Tensor, ...], x: Tensor, bounds: Any, skippable: bool = True) -> Tensor:
         """`_join`, for what a module's `forward` gave: its output, its bias, and perhaps its normalized input."""
         out, bias, *normalized = outputs
-        return self._join(out + bias if bias.numel() else out, normalized[0] if normalized else x, bounds, skippable)
+        return self._join(out if bias is None else out + bias, normalized[0] if normalized else x, bounds, skippable)
 
     def _attend(
         self,

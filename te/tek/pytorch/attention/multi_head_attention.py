@@ -262,5 +262,7 @@ class MultiheadAttention(Block):
         first = is_first_microbatch
         context, normalized, _ = self._context(hidden_states, encoder_output, first, rotary_pos_emb, options, False)
         projected = self.proj(context, is_first_microbatch=first)
-        outputs = (*projected, *normalized) if self.return_bias else (projected, *normalized)
-        return outputs if len(outputs) > 1 else outputs[0]
+        if self.return_bias:
+            out, bias = projected
+            return out, bias if bias is not None and bias.numel() else None, *normalized
+        return (projected, *normalized) if normalized else projected

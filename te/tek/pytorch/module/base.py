@@ -56,6 +56,12 @@ class TransformerEngineBaseModule(torch.nn.Module):
         for name, tensor in self._state.tensors().items():
             tensor.fill_(name.startswith("scale"))
 
+    def need_backward_dw(self) -> bool:
+        return False
+
+    def backward_dw(self) -> None:
+        """A module without weights has no gradient to delay."""
+
     def fast_setattr(self, name: str, value: Any) -> None:
         """Set an attribute that is no parameter, buffer or module."""
         self.__dict__[name] = value

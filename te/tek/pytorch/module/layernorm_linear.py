@@ -86,4 +86,6 @@ class LayerNormLinear(Projection, NormedModule):
         out, *normalized = self._run(inp, is_first_microbatch)
         if fp8_output and key and not out.is_meta:
             out = quantize_output(out, self._state, key)
-        return self._results(out, self._joined()[1] if self.return_bias else None, tuple(normalized))
+        if self.return_bias:
+            return out, self._returned_bias(self._joined()[1], out.dtype, out.device), *normalized
+        return (out, *normalized) if normalized else out

@@ -22,10 +22,8 @@ _CLAMP_PARAMETERS = ("limit", "alpha", "glu_linear_offset")
 
 
 def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation:
-    accepted = _CLAMP_PARAMETERS if name == "clamped_swiglu" else ()
-    if parameters is not None and (not isinstance(parameters, Mapping) or set(parameters) - set(accepted)):
-        wanted = f"None or a dict of {', '.join(accepted)}" if accepted else "None"
-        raise ValueError(f"activation_params is {parameters!r}; accepted for {name}: {wanted}")
+    if parameters is not None and (not isinstance(parameters, Mapping) or set(parameters) - set(_CLAMP_PARAMETERS)):
+        raise ValueError(f"activation_params is {parameters!r}; accepted: None or a dict of {', '.join(_CLAMP_PARAMETERS)}")
     return Activation(name, **(parameters or {}))
 
 
@@ -132,5 +130,7 @@ class LayerNormMLP(NormedModule):
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """The output; then the last bias, unapplied, with `return_bias`; then the normalized input, if asked for."""
         outputs = self._run(inp, is_first_microbatch, self.apply_bias, False, False)
-        bias = plain(self.fc2_bias, "fc2_bias") if self.return_bias and self.use_bias else None
-        return self._results(outputs[0], bias, outputs[1:])
+        if self.return_bias:
+            bias = plain(self.fc2_bias, "fc2_bias").to(outputs[0].dtype) if self.use_bias else None
+            return outputs[0], bias, *outputs[1:]
+        return outputs if len(outputs) > 1 else outputs[0]

@@ -57,9 +57,3 @@ class NormedModule(WeightedModule):
         q = self._quantizers(x, is_first_microbatch)
         layer = describe(q, tuple(x.shape)[:-1], dtype if needed else None, weight, bias, dtype, sink)
         return (x, gamma, beta, weight, bias), Front(norm, layer, self.return_layernorm_output, give_input)
-
-    def _results(self, out: Tensor, bias: Tensor | None, normalized: tuple[Tensor, ...]) -> Any:
-        """What `forward` returns."""
-        if self.return_bias:
-            return out, self._returned_bias(bias, out.dtype, out.device), *normalized
-        return (out, *normalized) if normalized else out
