@@ -206,3 +206,19 @@ def test_memory_is_linear(frontend, name, backend, evidence):
     # The output, the gradients, and FP32 sums for each query head's share of them.
     evidence.error("peak memory over that of q, k and v", added / sum(x.nbytes for x in leaves), 6)
     assert all(x.isfinite().all() for x in (out, *grads))
+
+
+@pytest.mark.full
+def test_beyond_32_bit_offsets(frontend, evidence):
+    """One sequence, repeated until the queries have more than 2^31 elements. The last copy is checked."""
+    frontend.require_gpu()
+    if (free := torch.cuda.mem_get_info()[0] >> 30) < 24:
+        pytest.skip(f"needs 24 GiB free on the GPU, and there are {free}")
+    trial, copies = Trial(Case((128,), heads=(16, 1))), 2**14 + 1
+    q, k, v = leaves = [x.cuda().repeat(copies, 1, 1, 1).requires_grad_() for x in trial.leaves.values()]
+    out = DotProductAttention(16, 64, 1, qkv_format="bshd")(q, k, v)
+    results = out.detach(), *torch.autograd.grad(out, leaves, trial.grad.cuda().repeat(copies, 1, 1))
+    got = {name: x[-1:].cpu().double() for name, x in zip(("out", "dq", "dk", "dv"), results, strict=True)}
+    del q, k, v, leaves, out, results
+    frontend.release_memory()
+    expect_close(evidence, got, trial.model(), budget("bfloat16"))
