@@ -4,14 +4,13 @@ import pytest
 
 from tek_perf import shapes
 from tek_perf.benchmarks import CONTEST
-from tek_validation.parity.catalogue import case
 
-pytestmark = CONTEST
+pytestmark = [*CONTEST, pytest.mark.full]
 
 VARIANTS = ("plain", "thd", "window", "sink", "fp8")
 
 
-@pytest.mark.parametrize("variant", [case(name, name, quick=name == "plain") for name in VARIANTS])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_module(contest, variant):
     from tek_perf.steps import attention, on_both
 
@@ -27,7 +26,6 @@ def test_module(contest, variant):
     contest.run(f"attention {variant}", sides, fallback=yardstick)
 
 
-@pytest.mark.full
 def test_triton_kernel(contest):
     """The kernel library's flash attention on what cuDNN would otherwise take."""
     import tek.pytorch as te

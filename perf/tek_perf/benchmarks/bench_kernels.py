@@ -13,7 +13,7 @@ DIRECTIONS = ("forward", "backward")
 FUSED = [("RMSNorm", "forward"), ("LayerNorm", "forward"), *((n, d) for n in ("swiglu", "gelu") for d in DIRECTIONS)]
 
 
-def each(*names, quick=""):
+def each(*names, quick):
     return [case(name, name, quick=name == quick) for name in names]
 
 
@@ -33,8 +33,9 @@ def test_norm(contest, name, direction):
     against_copy(contest, on_both(lambda te: kernels.norm_step(te, name, shape, direction, contest.device)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("layout", each("bshd", "sbhd", "thd", quick="bshd"))
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
 def test_rope(contest, layout, direction):
     from tek_perf.steps import kernels, on_both
 

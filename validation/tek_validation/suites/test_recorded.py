@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tek_kernels.quantize import QUANTIZE, Quantize
-from tek_validation.parity.catalogue import NO_SLOW_FALLBACK
+from tek_validation.gpus import find_driver
+from tek_validation.parity.catalogue import NO_SLOW_FALLBACK, case
 from tek_validation.parity.compare import expect_identical, relative_error
 from tek_validation.parity.recordings import (
     CALLS,
@@ -16,6 +17,17 @@ from tek_validation.parity.recordings import (
     recorded_layer,
     without_padding,
 )
+
+#: On a GPU each call compiles kernels of its own, so the quick suite has one of each kind there.
+_KINDS = (
+    "attention_thd",
+    "cross_entropy",
+    "fp8_mlp_delayed",
+    "layer_llama",
+    "norm_linear_zero_centered",
+    "rope_partial",
+)
+QUICK_CALLS = _KINDS if find_driver().gpus else CALLS
 
 
 def expect_recorded(evidence, name, cast):
@@ -57,7 +69,7 @@ def test_layer(frontend, name, evidence):
 
 
 @NO_SLOW_FALLBACK
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [case(name, name, quick=name in QUICK_CALLS) for name in CALLS])
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_call(frontend, name, evidence):
     recording = recorded_call(name)
