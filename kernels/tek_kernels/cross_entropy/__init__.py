@@ -7,7 +7,7 @@
 
 and gives
 
-    loss       float32[M], or float32[1] for the mean over the targets that are not ignored
+    loss       float32[M], or float32[1] for the mean over the targets that are not ignored, or 0 if all are
     stats      float32[M, 4]: each row's largest logit, its Σ exp(x - largest), its target's logit, and its mean logit
     counted    int32[1]: with `mean`, how many targets are not ignored
 

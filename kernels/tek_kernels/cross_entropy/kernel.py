@@ -13,12 +13,9 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _exp(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    if ARCH == 0:
-        result = tl.exp(x)
-    else:  # Triton's own takes three more instructions to keep subnormal results
-        result = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * _LOG2_E], tl.float32, True, 1)
-    return result
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` takes three more instructions, to keep subnormal results."""
+    return tl.exp2(x * _LOG2_E)
 
 
 @triton.jit
@@ -72,13 +69,13 @@ def logit_stats_kernel(
             pointers = logits + body + vector[:, None] * LANES + tl.arange(0, LANES)[None, :]
             x = widen(tl.load(pointers, mask=inside[:, None], other=0.0), ARCH)
             higher = tl.where(inside, tl.maximum(peaks, tl.max(x, 1)), peaks)
-            added = tl.where(inside, tl.sum(_exp(x - higher[:, None], ARCH), 1), 0.0)
-            peaks, sums = higher, tl.fma(sums, _exp(peaks - higher, ARCH), added)
+            added = tl.where(inside, tl.sum(_exp(x - higher[:, None]), 1), 0.0)
+            peaks, sums = higher, tl.fma(sums, _exp(peaks - higher), added)
             if SMOOTHED:
                 averages += tl.sum(x * share, 1)
             done += VECTORS
         largest = tl.maximum(tl.max(peaks), tl.max(edge))
-        total = tl.sum(sums * _exp(peaks - largest, ARCH)) + tl.sum(_exp(edge - largest, ARCH))
+        total = tl.sum(sums * _exp(peaks - largest)) + tl.sum(_exp(edge - largest))
         found = tl.where(field == 0, largest, tl.where(field == 1, total, found))
         found = tl.where(field == 2, tl.where(label < 0, float("nan"), picked), found)
         if SMOOTHED:
@@ -116,15 +113,13 @@ def cross_entropy_kernel(
         row0 += tl.num_programs(0).to(tl.int64) * ROWS
     if counted is not None:
         tl.store(counted, tl.sum(tallies))
-        tl.store(loss, divide(tl.sum(totals), tl.sum(tallies)))
+        tl.store(loss, divide(tl.sum(totals), tl.maximum(tl.sum(tallies), 1)))
 
 
 @triton.jit
 def _gradient(x: tl.tensor, hit: tl.tensor, terms: tl.tuple, ARCH: tl.constexpr) -> tl.tensor:
     largest, scale, elsewhere, at_label = terms
-    return narrow(
-        tl.fma(_exp(widen(x, ARCH) - largest, ARCH), scale, tl.where(hit, at_label, elsewhere)), x.dtype, ARCH
-    )
+    return narrow(tl.fma(_exp(widen(x, ARCH) - largest), scale, tl.where(hit, at_label, elsewhere)), x.dtype, ARCH)
 
 
 @triton.jit

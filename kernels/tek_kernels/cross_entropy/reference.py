@@ -25,7 +25,7 @@ def loss(xp: Arrays, options: CrossEntropy, logits: Tensor, target: Tensor) -> d
     if not options.mean:
         return {"stats": stats, "loss": losses}
     counted = xp.astype(counts.sum(), "int32").reshape(1)
-    return {"stats": stats, "loss": losses.sum() / xp.astype(counted, "float32"), "counted": counted}
+    return {"stats": stats, "loss": losses.sum() / xp.astype(counted + (counted == 0), "float32"), "counted": counted}
 
 
 def gradient(

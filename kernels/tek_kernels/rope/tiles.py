@@ -9,7 +9,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-TILES = {90: Tile(2048, 4, 4)}
+TILES = {90: Tile(1024, 4, 4)}
 
 
 def tile_for(arch: int) -> Tile:

@@ -43,7 +43,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.overwrite = options.overwrite
         ctx.save_for_backward(logits, target, *saved)
         # In place, since autograd forbids changing a view that a function returned, and callers do scale their loss.
-        return loss.resize_(() if options.mean else inp.shape[:-1])
+        return loss if options.mean else loss.resize_(inp.shape[:-1])
 
     @staticmethod
     @once_differentiable
@@ -80,11 +80,11 @@ def parallel_cross_entropy(
     overwrite_input: bool = False,
     _input: Tensor | None = None,
 ) -> Tensor:
-    """The FP32 loss of each token of `inp` [..., vocabulary] or, with `reduce_loss`, the mean of those not ignored.
+    """The FP32 loss of each token of `inp` [..., vocabulary] or, with `reduce_loss`, their mean, of shape [1].
 
-    With `overwrite_input`, backward writes the gradient over `inp`, and so can run only once. A target that is neither
-    in the vocabulary nor `ignore_idx` makes its token's loss and gradient NaN. `is_cg_capturable` and `_input`, the old
-    name of `inp`, are deprecated.
+    The mean leaves out ignored targets, and is 0 if there are no others. A target that is neither in the vocabulary nor
+    `ignore_idx` makes its token's loss and gradient NaN. With `overwrite_input`, backward writes the gradient over
+    `inp`, and so can run only once. `is_cg_capturable` and `_input`, the old name of `inp`, are deprecated.
     """
     if _input is not None:
         warnings.warn("_input is deprecated: use inp", FutureWarning, stacklevel=3)

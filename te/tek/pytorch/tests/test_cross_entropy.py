@@ -32,9 +32,8 @@ def both_ways(function, logits, target, **options):
 
 def by_torch(x, target, label_smoothing=0.0, reduce_loss=False, ignore_idx=-100):
     options = {"ignore_index": ignore_idx, "label_smoothing": label_smoothing}
-    return F.cross_entropy(
-        x.transpose(1, 2).double(), target, reduction="mean" if reduce_loss else "none", **options
-    ).float()
+    loss = F.cross_entropy(x.transpose(1, 2).double(), target, reduction="mean" if reduce_loss else "none", **options)
+    return torch.atleast_1d(loss.float())
 
 
 @pytest.mark.parametrize("reduce_loss", [False, True])
@@ -57,7 +56,7 @@ def test_the_mean_of_many_tokens_and_another_ignore_idx(device):
 def test_every_target_ignored(logits, target, reduce_loss):
     loss, gradient = both_ways(parallel_cross_entropy, logits, torch.full_like(target, -100), reduce_loss=reduce_loss)
     assert_same(gradient, torch.zeros_like(logits))
-    assert loss.isnan() if reduce_loss else not loss.any()
+    assert not loss.any()
 
 
 def test_strided_and_misaligned_tensors_and_narrow_targets(logits, target):

@@ -1,0 +1,33 @@
+"""The fused first half of an MLP against its separate steps."""
+
+import pytest
+import torch
+
+import tek.pytorch as te
+from tek.pytorch import gated_gemm, runner
+from tek.pytorch.device import arch_of
+from tek.pytorch.tests.support import RECIPES, inside, randn, train
+from tek_kernels import choices
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
+    """Both sum the same products in the tensor cores, though the library may order them otherwise."""
+    if arch_of(device) != 90:
+        pytest.skip("only Hopper has the fused kernel")
+    request.addfinalizer(runner.clear_cache)
+    batches = [[randn(3, 700, 200, device=device, seed=2 * i + j) for j in range(2)] for i in range(2)]
+
+    def history():
+        runner.clear_cache()
+        torch.manual_seed(0)
+        mlp = te.LayerNormMLP(200, 2304, bias=False, activation="swiglu", params_dtype=torch.bfloat16, device=device)
+        return train(mlp, inside(RECIPES[name](), mlp), batches)
+
+    fused = history()
+    assert any(choice.op.startswith(f"gated gemm swiglu {name}") for choice in choices.made())
+    monkeypatch.setattr(gated_gemm, "_LEAST_TILES", 10**9)
+    for got, want in zip(fused, history(), strict=True):
+        for key in want:
+            assert (got[key].float() - want[key].float()).norm() <= 2**-8 * want[key].float().norm(), key
