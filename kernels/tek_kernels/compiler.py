@@ -89,7 +89,8 @@ def _compile(variant: Variant) -> Binary:
     from triton.experimental.gluon._runtime import GluonASTSource
 
     kernel, types, constants = pkgutil.resolve_name(variant.kernel), dict(variant.types), dict(variant.constants)
-    bundles, names = dict(variant.bundles), {}
+    bundles = dict(variant.bundles)
+    names: dict[tuple[int, ...], Any] = {}
     arguments = tuple(bundles.get(name, name) for name in kernel.arg_names)
     map_bundle(lambda name, path: names.setdefault(path, name), arguments)
     signature = map_bundle(lambda name, _: types.get(name, "constexpr"), arguments)

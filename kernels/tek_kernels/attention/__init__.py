@@ -19,6 +19,10 @@ It gives `out`, in q's format, and the natural logarithm `lse` of each softmax's
 `row_max`, shaped like `lse`. Padding, whatever it holds, and queries that see nothing give zeros, and -inf in
 those two.
 
+With `fp8`, q, k, v and the probabilities are rounded to E4M3, with power-of-two scales measured on the spot for each
+tile. `rounded` adds `q_rounded`, `k_rounded` and `v_rounded`: those values, which the inputs' type holds exactly. Any
+16-bit backward pass that is given them recomputes the forward pass's probabilities, however large the scores.
+
 `ATTENTION_BACKWARD` takes the same inputs with `out`, `lse` and `dout`, and gives `dq`, `dk` and `dv`, or overwrites
 them if they are inputs. With a sink it gives `dsink`, shaped like `lse`. With `bias_grad` it gives `dbias`, in four
 dimensions; a bias of one row gets FP32 [batch, heads, 1, keys]. The caller sums those over what they have too many of.

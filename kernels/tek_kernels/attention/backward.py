@@ -4,6 +4,9 @@ With P the probabilities, dP = dout·Vᵀ, δ = Σ dout·out for each query, and
 FP8 products, so P is that of the forward pass; the products that give the gradients keep the inputs' type.
 """
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """The kernel of the forward pass."""
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -69,6 +72,7 @@ def attention_forward_kernel(
     out: tl.tuple,
     lse: tl.tuple,
     row_max: tl.tuple,
+    q_rounded: tl.tuple,
     B: tl.constexpr,
 ) -> None:
     """out = softmax(scores)·V for a tile of one head's queries, with a running maximum and sum.
@@ -96,6 +100,9 @@ def attention_forward_kernel(
     # An infinity in q can make every score -inf, which must not pass for a row that is all hidden.
     mass = heads.row_amax(q_tile, B) * 0.0
     q_tile, q_step = heads.operand(q_tile, B)
+    if q_rounded is not None:
+        target = heads.view_of(q_rounded, sequence, head, queries, B.qk_size)
+        heads.store(target, first, queries[2], q_tile, q_step, B.qk_size, B)
     top, total = tl.full((B.rows,), HIDDEN, tl.float32), heads.zeros(B.rows, B.v_size)
     unit = tl.full((), 1.0, tl.float32)  # of `total`: the scale of the last FP8 tile of V
     for index in between(begin, end):

@@ -1,5 +1,8 @@
 """The FP8 copies that the attention kernels' loops read."""
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -22,6 +25,7 @@ def in_operand_order(x: tl.tensor) -> tl.tensor:
 def _quantize(
     x: tl.tuple,
     codes: tl.tuple,
+    rounded: tl.tuple,
     batch: tl.tensor,
     side: tl.tuple,
     pages: tl.tuple,
@@ -31,22 +35,24 @@ def _quantize(
 ) -> None:
     sequence, head, first = locate(side, batch, B.granule, False)
     span = span_of(side, sequence, batch)
-    if first < span[1]:
+    if first < span[2]:
         tile = heads.load(heads.view_of(x, sequence, head, span, SIZE, pages), first, B.granule, SIZE)
         factor, step = heads.fp8_scale(tile, B)
         granule = granule_of(side, batch, sequence, head, span[0], B.granule) + first // B.granule
         tl.store(codes.scales + granule, step)
-        wide = ()
+        encoded = ()
         for i in tl.static_range(len(tile)):
-            wide += (widen(tile[i], B.arch),)
+            encoded += (encode_fp8(widen(tile[i], B.arch) * factor, "e4m3", B.arch),)
         if TRANSPOSED:
             for i in tl.static_range(len(tile)):
                 row = granule * part_start(SIZE) + part_start(SIZE, i) + tl.arange(0, part_width(SIZE, i))
                 pointers = codes.data + row[:, None] * B.granule + tl.arange(0, B.granule)
-                tl.store(pointers, in_operand_order(tl.trans(encode_fp8(wide[i] * factor, "e4m3", B.arch))))
+                tl.store(pointers, in_operand_order(tl.trans(encoded[i])))
         else:
             target = heads.view_of(codes.data, sequence, head, span, part_start(SIZE))
-            heads.store(target, first, span[1], wide, factor, part_start(SIZE), B)
+            heads.store(target, first, span[1], encoded, 1.0, part_start(SIZE), B)
+        if rounded is not None:
+            heads.store(heads.view_of(rounded, sequence, head, span, SIZE), first, span[2], encoded, step, SIZE, B)
 
 
 @triton.jit
@@ -58,6 +64,8 @@ def attention_quantize_kernel(
     b: tl.tuple,
     a_codes: tl.tuple,
     b_codes: tl.tuple,
+    a_rounded: tl.tuple,
+    b_rounded: tl.tuple,
     TRANSPOSED: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
@@ -65,8 +73,8 @@ def attention_quantize_kernel(
 
     If `TRANSPOSED`, b's copy is [granules, size, granule]: FP8 tensor cores sum along both operands' rows.
     """
-    _quantize(a, a_codes, batch, side, pages, B.qk_size, False, B)
-    _quantize(b, b_codes, batch, side, pages, B.v_size, TRANSPOSED, B)
+    _quantize(a, a_codes, a_rounded, batch, side, pages, B.qk_size, False, B)
+    _quantize(b, b_codes, b_rounded, batch, side, pages, B.v_size, TRANSPOSED, B)
 
 
 @triton.jit

@@ -4,6 +4,9 @@ A tile is a tuple of one or two parts along the head (`arguments.parts_of`), so 
 its size. A view is one sequence, from one head on. It reads as zeros beyond its length, whatever memory holds there.
 """
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -81,14 +84,14 @@ def store(
     SIZE: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
-    """Write tile x factor, and zeros from the sequence's end to `owned`."""
+    """Write tile x factor, and zeros from the sequence's end to `owned`. FP8 codes go into bytes as they are."""
     base, stride, _, length, _ = view
     token = first + tl.arange(0, tile[0].shape[0])[:, None]
     for i in tl.static_range(len(tile)):
         across = part_start(SIZE, i) + tl.arange(0, part_width(SIZE, i))[None, :]
-        values = tl.where(token < length, tile[i] * factor, 0.0)
-        values = encode_fp8(values, "e4m3", B.arch) if base.dtype.element_ty == tl.uint8 else values
-        values = values if base.dtype.element_ty == tl.uint8 else narrow(values, base.dtype.element_ty, B.arch)
+        values = tile[i]
+        if base.dtype.element_ty != tl.uint8:
+            values = narrow(tl.where(token < length, widened(values, B) * factor, 0.0), base.dtype.element_ty, B.arch)
         tl.store(base + token * stride + across, values, mask=(token < owned) & (across < SIZE))
 
 

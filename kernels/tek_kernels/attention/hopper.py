@@ -4,6 +4,9 @@ Triton keeps all of a program's warps in step, so the tensor cores idle while th
 fetches K and V, and two warpgroups with half of the queries each run freely, one multiplying while the other does not.
 """
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -94,7 +97,7 @@ def _fetch(rings: gl.tuple, sources: gl.tuple, begin: gl.tensor, count: gl.tenso
 
 
 @gluon.jit
-def _queries(view: gl.tuple, first: gl.tensor, B: gl.constexpr) -> gl.tuple:
+def _queries(view: gl.tuple, rounded: gl.tuple, owned: gl.tensor, first: gl.tensor, B: gl.constexpr) -> gl.tuple:
     """A warpgroup's queries as an operand in registers, their scale, and 0 for each, or NaN if it is not finite."""
     WIDTH: gl.constexpr = part_start(B.qk_size)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, _product_layout(B.columns, B.fp8), 4 if B.fp8 else 2)
@@ -102,6 +105,9 @@ def _queries(view: gl.tuple, first: gl.tensor, B: gl.constexpr) -> gl.tuple:
     q = gl.load(view[0] + (first + row) * view[1] + across, (first + row < view[3]) & (across < B.qk_size), 0.0)
     poison = gl.convert_layout(heads.row_amax((q,), B) * 0.0, gl.SliceLayout(1, _product_layout(B.columns, B.fp8)))
     tile, step = heads.operand((q,), B)
+    if len(rounded) > 0:
+        values = (tile[0].to(gl.float32) * step).to(q.dtype)
+        gl.store(rounded[0] + (first + row) * rounded[1] + across, values, (first + row < owned) & (across < B.qk_size))
     if B.mode == 2:
         result = gl.allocate_shared_memory(
             tile[0].dtype, [ROWS, WIDTH], gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], tile[0].dtype), tile[0]
@@ -141,11 +147,11 @@ def _operand(weights: gl.tensor, DTYPE: gl.constexpr, SUMS: gl.constexpr, B: gl.
 def _attend(
     rings: gl.tuple, call: gl.tuple, views: gl.tuple, codes: gl.tuple, work: gl.tuple, first: gl.tensor, B: gl.constexpr
 ) -> None:
-    head, band, owned, begin, count, granule = work
+    head, band, owned, begin, count, granule, _ = work
     WIDTH: gl.constexpr = part_start(B.v_size)
     SCORES: gl.constexpr = _product_layout(B.columns, B.fp8)
     SUMS: gl.constexpr = _product_layout(WIDTH, B.fp8)
-    q, q_step, mass = _queries(views[0], first, B)
+    q, q_step, mass = _queries(views[0], work[6], owned, first, B)
     top, total = (
         gl.full([ROWS], HIDDEN, gl.float32, gl.SliceLayout(1, SCORES)),
         gl.full([ROWS, WIDTH], 0.0, gl.float32, SUMS),
@@ -241,6 +247,7 @@ def attention_hopper_kernel(
     out: gl.tuple,
     lse: gl.tuple,
     row_max: gl.tuple,
+    q_rounded: gl.tuple,
     B: gl.constexpr,
 ) -> None:
     """`attention_forward_kernel` for 128 queries, with heads of one part."""
@@ -275,7 +282,8 @@ def attention_hopper_kernel(
     )
     if row_max is not None:
         views += (heads.view_of(row_max, sequence, head, queries, 1),)
-    work = head, band, queries[2], begin, end - begin, granule
+    rounded = () if q_rounded is None else heads.view_of(q_rounded, sequence, head, queries, B.qk_size)
+    work = head, band, queries[2], begin, end - begin, granule, rounded
     fence_async_shared()
     gl.warp_specialize(
         [

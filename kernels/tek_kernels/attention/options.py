@@ -23,6 +23,7 @@ class Attention:
     dropout: float = 0.0
     max_logit: bool = False
     fp8: bool = False
+    rounded: bool = False  # the FP8 forward pass also gives q, k and v as it rounded them
     tf32: bool = False  # FP32 operands are multiplied as TF32
     score_mod: Expr | None = None
     score_grad: Expr | None = None  # the gradient of `score_mod`'s input; None differentiates `score_mod`
@@ -37,6 +38,8 @@ class Attention:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; accepted: {', '.join(map(repr, values))}")
         if not isinstance(self.window, tuple) or len(self.window) != 2 or min(self.window) < -1:
             raise ValueError(f"window is {self.window!r}; accepted: a tuple (left, right), each -1 or more")
+        if self.rounded and (not self.fp8 or self.kv_format == "paged"):
+            raise ValueError("rounded is True; accepted: False, unless fp8 is set and the keys are not paged")
         if not 0 <= self.dropout <= 1:
             raise ValueError(f"dropout is {self.dropout!r}; accepted: 0 to 1")
         if self.scale is not None and not math.isfinite(self.scale):

@@ -172,11 +172,13 @@ class _Planner:
             self.scratch[f"{name}_scales"] = Array((granules,), "float32")
             layout = "thd" if side.packed else "bshd"
             codes[f"{name}_codes"] = Codes(data if flip else self.heads(data, layout), f"{name}_scales")
+        names = {"a_rounded": f"{a}_rounded", "b_rounded": f"{b}_rounded"}
+        rounded = {key: self.heads(name, side.format) for key, name in names.items() if name in self.outputs}
         self.launch(
             "fp8:attention_quantize_kernel",
             Tile(granule, granule, 8, 1),
             granules,
-            (f"{a}_data", f"{a}_scales", f"{b}_data", f"{b}_scales"),
+            (f"{a}_data", f"{a}_scales", f"{b}_data", f"{b}_scales", *names.values()),
             a=self.heads(a, side.format),
             b=self.heads(b, side.format),
             a_codes=codes[f"{a}_codes"],
@@ -185,6 +187,7 @@ class _Planner:
             side=self.call.keys if side.name == "kv" else self.call.queries,
             pages=self.call.pages,
             TRANSPOSED=transposed,
+            **rounded,
         )
         return codes
 
@@ -204,13 +207,15 @@ def plan_forward(options: Attention, inputs: Mapping[str, Array], arch: int) -> 
     planner = _Planner(options, inputs, arch, backward=False)
     problem, tile = planner.problem, planner.tiles.forward
     planner.outputs = {"out": problem.out, "lse": problem.lse} | ({"row_max": problem.lse} if options.max_logit else {})
+    planner.outputs |= {f"{name}_rounded": inputs[name] for name in "qkv" if options.rounded}
     codes = planner.quantize(problem.kv, "k", "v", transposed=True)
-    grid, arrays = planner.tile_count(problem.q, tile.rows), planner.arrays("q", "k", "v", *planner.outputs)
+    writes = "out", "lse", "row_max", "q_rounded"
+    grid, arrays = planner.tile_count(problem.q, tile.rows), planner.arrays("q", "k", "v", *writes)
     planner.launch(
         "hopper:attention_hopper_kernel" if tile.hopper else "forward:attention_forward_kernel",
         tile,
         grid,
-        tuple(planner.outputs),
+        writes,
         call=planner.call,
         **arrays,
         **codes,

@@ -54,7 +54,7 @@ class _Sequences:
     """Moves one side's arrays to [batch, heads, tokens, size] with zeros for padding, and back."""
 
     def __init__(self, xp: Arrays, side: Side, inputs: dict[str, Tensor], batch: int, longest: int) -> None:
-        self.xp, self.side, self.table = xp, side, inputs.get("page_table")
+        self.xp, self.side, self.inputs = xp, side, inputs
         lengths, offsets, padded = (inputs.get(name) for name in side.tables)
         room = xp.arange(batch) * 0 + side.tokens
         if side.packed:
@@ -71,7 +71,8 @@ class _Sequences:
         if layout == "thd":
             x = x[xp.clip(self.starts[:, None] + self.place, 0, self.side.tokens - 1)]
         elif layout == "paged":
-            x = x[xp.clip(self.table, 0, x.shape[0] - 1)].reshape(len(self.table), self.side.tokens, *x.shape[2:])
+            table = xp.clip(self.inputs["page_table"], 0, x.shape[0] - 1)
+            x = x[table].reshape(len(table), self.side.tokens, *x.shape[2:])
         x = xp.permute(x, 1, 2, 0, 3) if layout == "sbhd" else xp.permute(x, 0, 2, 1, 3)
         return xp.where(self.real, xp.astype(x, "float32"), 0.0)
 
@@ -92,7 +93,7 @@ class _Sequences:
 
 class _Call:
     def __init__(self, xp: Arrays, options: Attention, inputs: dict[str, Tensor], backward: bool) -> None:
-        self.xp, self.options, self.seed = xp, options, inputs.get("seed")
+        self.xp, self.options, self.inputs = xp, options, inputs
         self.problem = problem = problem_of(options, describe(inputs), backward)
         longest = options.longest or (problem.q.tokens, problem.kv.tokens)
         self.queries = _Sequences(xp, problem.q, inputs, problem.batch, longest[0])
@@ -142,7 +143,7 @@ class _Call:
         eighth = xp.arange(-(-shape[3] // 8))
         zero = (leaves["batch"] + leaves["head"] + leaves["row"] + eighth) * 0
         counter = tuple(x + zero for x in (eighth, leaves["row"], leaves["head"], leaves["batch"]))
-        words = philox(counter, (self.seed[0:1], self.seed[1:2]))
+        words = philox(counter, (self.inputs["seed"][:1], self.inputs["seed"][1:]))
         halves = xp.stack([half for word in words for half in (word & 0xFFFF, shift_right(word, 16))], -1)
         noise = halves.reshape(*shape[:3], 8 * len(eighth))[..., : shape[3]]
         return xp.astype(noise >= self.options.threshold, "float32") * self.options.boost
@@ -170,15 +171,18 @@ def forward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tenso
         parts.append(((weights * call.dropout(leaves)) @ v / xp.where(total == 0, 1.0, total), lse, top))
     out, lse, top = (xp.concatenate(part, 2) for part in zip(*parts, strict=True))
     rows = {"lse": lse} | ({"row_max": top} if options.max_logit else {})
+    arrays = {"out": call.queries.scatter(out)}
+    for name, side in zip("qkv" * options.rounded, (call.queries, call.keys, call.keys), strict=False):
+        arrays[f"{name}_rounded"] = side.scatter(round_to_fp8(xp, side.gather(inputs[name])))
     return {
-        "out": xp.astype(call.queries.scatter(out), call.problem.dtype),
+        **{name: xp.astype(x, call.problem.dtype) for name, x in arrays.items()},
         **{name: call.queries.scatter_rows(x, -math.inf) for name, x in rows.items()},
     }
 
 
 def _bias_gradient(call: _Call, parts: list[Tensor]) -> Tensor:
     xp, (shape, dtype) = call.xp, dbias_array(call.problem)
-    total = sum(parts) if shape[2] == 1 else xp.concatenate(parts, 2)
+    total = sum(parts[1:], parts[0]) if shape[2] == 1 else xp.concatenate(parts, 2)
     for axis in (2, 3):  # packed sequences may be shorter than the bias
         place = xp.arange(shape[axis])
         spare = xp.broadcast_to(xp.constant(0.0), (*total.shape[:axis], 1, *total.shape[axis + 1 :]))

@@ -3,6 +3,9 @@
 A tile's `place` is (sequence, head, first row, first column). It is [queries, keys], or `FLIPPED` to [keys, queries].
 """
 
+# Triton builds tuples a part at a time.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

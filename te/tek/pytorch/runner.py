@@ -109,7 +109,8 @@ class Program:
             values = {name: _from_numpy(x) for name, x in numpy.items()}
         else:
             choices.record("pytorch", self._label, "reference", self._reason, slow=self.device.type == "cuda")
-            values = self.op.reference(arrays_on(self.device), self.options, **given)
+            with torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
+                values = self.op.reference(arrays_on(self.device), self.options, **given)
         with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             results = [allocate() for allocate in self._allocators]
         targets = {name: given[name] for name in self.plan.updated}

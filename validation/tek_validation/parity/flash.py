@@ -97,8 +97,8 @@ CASES = {
         "1hqk", Attention(score_mod=_CAPPED), extras=(("bias", "1hqk"), ("ids", "b11k"), ("gain", "hq1")), mod=_capped
     ),
     "every-op": Case(Attention(score_mod=_EVERY_OP), (20,), (30,), "float32", mod=_every_op),
-    "fp8": Case(replace(CAUSAL, fp8=True, max_logit=True), (300,), (300,), sizes=(128, 128)),
-    "fp8-thd-sink": Case(replace(THD, fp8=True), RAGGED, RAGGED, sizes=(64, 96), gap=5, extras=SINK),
+    "fp8": Case(replace(CAUSAL, fp8=True, rounded=True, max_logit=True), (300,), (300,), sizes=(128, 128)),
+    "fp8-thd-sink": Case(replace(THD, fp8=True, rounded=True), RAGGED, RAGGED, sizes=(64, 96), gap=5, extras=SINK),
     "fp8-192-128": Case(replace(CAUSAL, fp8=True), (150, 40), (150, 40), "float16", sizes=(192, 128)),
     "fp8-bias-dropout": _biased("1hqk", Attention(fp8=True, dropout=0.1)),
 }
@@ -129,7 +129,7 @@ def run_both(target: Target, options: Attention, inputs: Arrays, dout: np.ndarra
 def _expect_close(evidence: Evidence, name: str, got: np.ndarray, want: np.ndarray, allowed: float) -> None:
     """Where padding and hidden rows should give 0 or -inf, nothing else will do."""
     got, want = got.astype(float), want.astype(float)
-    empty = np.isinf(want) | (name.startswith("out") & (want == 0).all(-1, keepdims=True))
+    empty = np.isinf(want) | (name.startswith(("out", "q_", "k_", "v_")) & (want == 0).all(-1, keepdims=True))
     assert (got[empty] == want[empty]).all(), f"{name} has values where nothing is seen"
     evidence.error(name, relative_error(got[~empty], want[~empty]), allowed)
 
@@ -146,7 +146,8 @@ def expect_attention(evidence: Evidence, target: Target, case: Case) -> Arrays:
         # Only `out` depends on how the tiles fall. The rest must show the reference's FP8 operands.
         given = {**problem.inputs, "out": got["out"], "lse": got["lse"], "dout": problem.dout}
         rounded = host.run_reference(ATTENTION_BACKWARD, case.options, **given)
-        rounded["lse"] = host.run_reference(ATTENTION, case.options, **problem.inputs)["lse"]
+        rounded |= host.run_reference(ATTENTION, case.options, **problem.inputs)
+        del rounded["out"]
         for name, x in rounded.items():
             _expect_close(evidence, f"{name} against the reference", got[name], x, _roundoff(case))
     return got

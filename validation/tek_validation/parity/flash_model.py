@@ -86,7 +86,7 @@ class Problem:
             if name == "mask":
                 x[..., 1:2, :] = 1  # a query that sees nothing
             special = {"mask": x > 0.5, "slopes": np.float32(abs(x) / 8), "sink": np.float32(x + 2), "ids": np.int32(x)}
-            self.inputs[name] = special.get(name, x.astype(dtype))
+            self.inputs[name] = np.asarray(special.get(name, x.astype(dtype)))
         if options.dropout:
             self.inputs["seed"] = np.array([-5, 77], np.int32)
 
@@ -133,6 +133,7 @@ class Problem:
         shared = {"dk": ds.swapaxes(1, 2) @ q * scale, "dv": (p * kept).swapaxes(1, 2) @ dout}
         results = {name: x.reshape(kv_heads, heads // kv_heads, *x.shape[1:]).sum(1) for name, x in shared.items()}
         results |= {"out": p * kept @ v, "lse": np.log(denominator), "row_max": scores.max(2, initial=-np.inf)}
+        results |= {"q_rounded": q, "k_rounded": k[:: heads // kv_heads], "v_rounded": v[:: heads // kv_heads]}
         results |= {"dq": ds @ k * scale, "dsink": -sink / denominator * (p * dp).sum(2)}
         return results | {"ds": ds * (scale if options.pre_scale_bias else 1)}
 
@@ -147,7 +148,7 @@ class Problem:
             whole[:, : ds.shape[1], : ds.shape[2]] = ds
         for name in sequences[0]:
             parts = [sequence[name].swapaxes(0, 1) for sequence in sequences]
-            layout = options.kv_format if name in ("dk", "dv") else options.q_format
+            layout = options.kv_format if name.removeprefix("d")[0] in "kv" else options.q_format
             fill = -np.inf if name in ("lse", "row_max") else 0.0
             by_head = parts[0].ndim == 2 and layout != "thd"
             x = lay_out(parts, "bshd" if by_head else layout, case.gap, fill)

@@ -71,13 +71,24 @@ def _other_axes(rows: Tensor) -> tuple[int, ...]:
     return (0, 2) if rows.dim() == 3 else (0,)
 
 
-def forward(options: Attention, q: Tensor, k: Tensor, v: Tensor, **inputs: Tensor | None) -> Forward:
-    """Inputs that are None are left out."""
-    results = _run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs})
+def _forward(results: dict[str, Tensor]) -> Forward:
     top = results.get("row_max")
     if top is not None:
         top = top.amax(_other_axes(top)) if top.numel() else top.new_full(top.shape[1:2], -torch.inf)
     return Forward(results["out"], results["lse"], top)
+
+
+def forward(options: Attention, q: Tensor, k: Tensor, v: Tensor, **inputs: Tensor | None) -> Forward:
+    """Inputs that are None are left out."""
+    return _forward(_run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs}))
+
+
+def forward_rounded(
+    options: Attention, q: Tensor, k: Tensor, v: Tensor, **inputs: Tensor | None
+) -> tuple[Forward, list[Tensor]]:
+    """With `options.rounded`: also q, k and v as FP8 rounded them, dense, to save for a 16-bit backward pass."""
+    results = _run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs})
+    return _forward(results), [results[f"{name}_rounded"] for name in "qkv"]
 
 
 def backward(

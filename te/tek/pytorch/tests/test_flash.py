@@ -89,3 +89,18 @@ def test_a_tensor_on_another_device_is_named(device):
     q = torch.randn(1, 4, 1, 8, device=device)
     with pytest.raises(ValueError, match="sink is on meta; accepted: "):
         flash.forward(CAUSAL, q, q, q, sink=torch.zeros(1, device="meta"))
+
+
+def test_a_16_bit_backward_pass_recomputes_fp8_probabilities_from_the_rounded_inputs(device):
+    """Each row of probabilities sums to 1, so dv's columns sum to dout's. Large scores magnify any disagreement."""
+    q, k, v = (torch.randn(3, 1, 64, 1, 32, device=device) * 4).bfloat16()
+    (out, lse, _), rounded = flash.forward_rounded(Attention(fp8=True, rounded=True), q, k, v)
+    dv = flash.backward(Attention(), *rounded, out, lse, torch.ones_like(out)).dv
+    torch.testing.assert_close(dv.float().sum(1), torch.full_like(dv[:, 0], 64).float(), rtol=2**-7, atol=0)
+
+
+def test_autocast_does_not_reach_the_reference(device):
+    q = torch.randn(1, 9, 1, 8, device=device)
+    with torch.autocast(device.type):
+        got = flash.forward(CAUSAL, q, q, q)
+    torch.testing.assert_close(got, flash.forward(CAUSAL, q, q, q), rtol=0, atol=0)
