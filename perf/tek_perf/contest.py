@@ -82,6 +82,7 @@ class Contest:
         self.benchmark.extra_info.update(asdict(min(ratios, key=lambda speed: (not speed.missed, not speed.goal))))
         if self.profiled:
             ratios += [speed for rival in rivals if (speed := self._memory_ratio(case, ours, rival))]
+            self.evidence.note(torch=torch.__version__, cudnn=_cudnn_version())
             self.evidence.note(sides=[side.to_json() for side in sides] + absent, ratios=list(map(asdict, ratios)))
 
     def _enter(self, builders: Builders, fallback: str) -> tuple[list[Side], list[dict[str, Any]]]:
@@ -134,6 +135,13 @@ def _one_round(meter: Meter, sides: list[Side]) -> None:
         side.rounds.append(seconds)
         side.host.append(host)
     STOPWATCH.advance(sides[0].rounds[-1])
+
+
+def _cudnn_version() -> int | str | None:
+    try:
+        return torch.backends.cudnn.version()
+    except RuntimeError as error:  # an older one than torch was built with has been loaded
+        return _reason(error)
 
 
 def _reason(error: Exception) -> str:

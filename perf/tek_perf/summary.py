@@ -95,4 +95,5 @@ def document(checks: Sequence[Check], driver: Driver, against: Sequence[str]) ->
         for kernel in side.get("kernels", ())
     ]
     machine = {"tek": tek.__version__, "gpu": driver.gpus[0].name, "driver": driver.version}
+    machine |= {key: check.facts[key] for check in checks for key in ("torch", "cudnn") if key in check.facts}
     return plain({"format_version": FORMAT_VERSION, **machine, "against": against, "cases": cases, "kernels": kernels})

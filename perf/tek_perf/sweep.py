@@ -9,15 +9,19 @@ import itertools
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
 from tek_kernels import host, tiles
+from tek_kernels.activation import ACTIVATION, Activate, Activation
 from tek_kernels.compiler import compile_plan, resources
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.layout import copy_arrays
-from tek_kernels.plan import Array, Op
+from tek_kernels.norm import NORM, Norm, Normalize
+from tek_kernels.plan import Array, Op, Plan
 from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
+from tek_kernels.quantize.options import Output
 from tek_kernels.tiles import Tile
 from tek_perf.casts import MATRIX, SPECS, state_for
 from tek_validation.processes import usable_cores
@@ -50,30 +54,56 @@ SEARCHES = {
     "nvfp4-stochastic": Search(QUANTIZE, "nvfp4-hadamard-stochastic", (64, 128), (64, 128)),
     "nvfp4-4over6": Search(QUANTIZE, "nvfp4-4over6", (32, 64), (32, 64), (32, 64)),
     "dequantize": Search(DEQUANTIZE, "nvfp4", (8, 32), (128, 512), (16, 32, 64)),
+    "plain": Search(ACTIVATION, "", (8, 32), (128, 512), (16, 32, 64)),
+}
+
+
+#: The kernels that compute what they cast: the op, its options but the output, and its other inputs.
+_HALF, _GAMMA = Array((MATRIX.shape[0], MATRIX.shape[1] // 2), MATRIX.dtype), Array(MATRIX.shape[1:], MATRIX.dtype)
+PRODUCERS: dict[str, tuple[Op, Any, dict[str, Array]]] = {
+    "": (ACTIVATION, Activate(Activation("gelu")), {}),
+    "gated": (ACTIVATION, Activate(Activation("swiglu")), {}),
+    "gradient": (ACTIVATION, Activate(Activation("gelu")), {"grad": MATRIX}),
+    "gated-gradient": (ACTIVATION, Activate(Activation("swiglu")), {"grad": _HALF}),
+    "norm": (NORM, Normalize(Norm(rms=True)), {"gamma": _GAMMA}),
 }
 
 
 def candidates(kind: str) -> Iterator[Tile]:
     """A thread loads 8 or 16 elements of a row at a time, which sets the runs of rows that it can hold."""
+    producer, _, kind = kind.rpartition(" ")
     search = SEARCHES[kind]
+    if producer and search.rows != (128,):  # it reads more for each element, so smaller tiles may pay
+        search = search._replace(rows=(search.rows[0] // 2, *search.rows), loads=(search.loads[0] // 2, *search.loads))
     for rows, cols, load in itertools.product(search.rows, search.cols, search.loads):
         if 1 <= (warps := rows * cols // (32 * load)) <= 16:
-            runs = [1] if kind in ("amax", "dequantize") else [1, load // 16, load // 8]
-            aheads = [0, _PREFETCHED // (rows * cols)] if search.op is QUANTIZE else [0]
+            runs = [1] if kind in ("amax", "dequantize", "plain") else sorted({1, load // 16, load // 8})
+            ahead = _PREFETCHED // (rows * cols) if search.op is QUANTIZE else 0
+            aheads = sorted({0, ahead // 2 if producer else 0, ahead})
             yield from (Tile(rows, cols, warps, *rest) for rest in itertools.product(runs, aheads))
 
 
 def problem(kind: str) -> tuple[Op, Any, dict[str, Array]]:
-    """A cast is given its amax, so that only one kernel is timed."""
-    op, spec = SEARCHES[kind].op, SPECS[SEARCHES[kind].spec]
-    if op is DEQUANTIZE:
-        rows, cols = MATRIX.shape
-        return op, Dequantize(spec, "bfloat16", outer=False), copy_arrays(spec, rows, cols, "row")
+    """A cast is given its amax, so that as little else as possible is timed."""
+    producer, _, kind = kind.rpartition(" ")
+    op, spec = SEARCHES[kind].op, SPECS.get(SEARCHES[kind].spec)
     inputs = {"x": MATRIX}
-    if op is QUANTIZE:
-        inputs |= host.describe(state_for(spec))
-        inputs |= AMAX.plan(Quantize(spec), {"x": MATRIX}, 0).outputs if spec.measured else {}
-    return op, Quantize(spec), inputs
+    if spec:
+        if op is DEQUANTIZE:
+            rows, cols = MATRIX.shape
+            return op, Dequantize(spec, "bfloat16", outer=False), copy_arrays(spec, rows, cols, "row")
+        if op is QUANTIZE:
+            inputs |= host.describe(state_for(spec))
+            inputs |= AMAX.plan(Quantize(spec), {"x": MATRIX}, 0).outputs if spec.measured else {}
+        if not producer:
+            return op, Quantize(spec), inputs
+    op, options, more = PRODUCERS[producer]
+    return op, replace(options, output=Output(Quantize(spec), plain=False) if spec else Output()), inputs | more
+
+
+def launch_of(kind: str, plan: Plan) -> int:
+    """Which launch has the tile. A producer's amax pass comes before its cast, and a norm's statistics before both."""
+    return 0 if "amax" in kind else len(plan.launches) - 1
 
 
 @contextlib.contextmanager
@@ -86,7 +116,8 @@ def build(kind: str, tile: Tile, arch: int) -> str:
     """Compile a candidate into the kernel cache, and describe what it uses."""
     op, options, inputs = problem(kind)
     with trying(kind, tile, arch):
-        used = resources(compile_plan(op.plan(options, inputs, arch), arch)[0])
+        plan = op.plan(options, inputs, arch)
+    used = resources(compile_plan(plan, arch)[launch_of(kind, plan)])
     return f"{used.registers} registers, {used.spill_bytes} B spilled"
 
 
@@ -96,13 +127,15 @@ def _arguments(kind: str) -> list[Any]:
     from tek.pytorch.runner import run
     from tek_perf.on_pytorch import normal
 
-    spec, x = SPECS[SEARCHES[kind].spec], normal(*MATRIX.shape)
-    arrays = {"x": x} | {name: torch.from_numpy(value).cuda() for name, value in state_for(spec).items()}
-    arrays |= run(AMAX, Quantize(spec), x=x) if spec.measured else {}
-    if SEARCHES[kind].op is DEQUANTIZE:
-        copy = run(QUANTIZE, Quantize(spec, col=False), **arrays)
-        arrays = {name.removeprefix("row_"): value for name, value in copy.items()}
-    return [arrays[name] for name in problem(kind)[2]]
+    (op, _, inputs), x = problem(kind), normal(*MATRIX.shape)
+    arrays = {"x": x}
+    if spec := SPECS.get(SEARCHES[kind.rpartition(" ")[2]].spec):
+        arrays |= {name: torch.from_numpy(value).to(x.device) for name, value in state_for(spec).items()}
+        arrays |= run(AMAX, Quantize(spec), x=x) if spec.measured else {}
+        if op is DEQUANTIZE:
+            copy = run(QUANTIZE, Quantize(spec, col=False), **arrays)
+            arrays = {name.removeprefix("row_"): value for name, value in copy.items()}
+    return [arrays[name] if name in arrays else normal(*array.shape) for name, array in inputs.items()]
 
 
 def measure(kind: str, tried: list[Tile], arch: int) -> dict[Tile, float]:
@@ -130,10 +163,11 @@ def measure(kind: str, tried: list[Tile], arch: int) -> dict[Tile, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tek_perf.sweep", description="Time candidate tiles on this GPU.")
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"by default all of: {', '.join(SEARCHES)}")
-    kinds = parser.parse_args().kinds or list(SEARCHES)
-    if unknown := [kind for kind in kinds if kind not in SEARCHES]:
-        parser.error(f"KIND is {unknown[0]!r}; accepted: {', '.join(SEARCHES)}")
+    known = list(tiles.table_for(90))
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"by default all of: {', '.join(known)}")
+    kinds = parser.parse_args().kinds or known
+    if unknown := [kind for kind in kinds if kind not in known]:
+        parser.error(f"KIND is {unknown[0]!r}; accepted: {', '.join(known)}")
     from tek.pytorch.device import current_arch
 
     if not (arch := current_arch()):

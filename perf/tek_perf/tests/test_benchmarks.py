@@ -75,6 +75,7 @@ def test_the_sweep_reaches_the_kernel_of_each_tile(kind):
     assert shipped in sweep.candidates(kind)
     for tile in sweep.candidates(kind):
         with sweep.trying(kind, tile, 90):
-            (launch,) = op.plan(options, inputs, 90).launches
+            plan = op.plan(options, inputs, 90)
+        launch = plan.launches[sweep.launch_of(kind, plan)]
         assert (launch.constants["TILE_ROWS"], launch.constants["TILE_COLS"], launch.warps) == tile[:3]
     assert tiles.tile_for(kind, 90) == shipped
