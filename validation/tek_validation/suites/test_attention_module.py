@@ -145,6 +145,18 @@ def test_fp8(frontend, name, bf16_backward, evidence):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("bf16_backward", [False, True])
+def test_fp8_passes_agree_on_large_scores(frontend, bf16_backward, evidence):
+    """The values' gradient needs only the probabilities, which the model gives from q and k cast to E4M3."""
+    trial = Trial(Case(scale=3.0))
+    with autocast(recipe=DelayedScaling(fp8_dpa=True)):
+        got = trial.run(DotProductAttention, device_of(frontend), bf16_backward=bf16_backward)
+    for name in "qk":
+        trial.leaves[name] = (trial.leaves[name] * 32).to(torch.float8_e4m3fn).bfloat16() / 32
+    evidence.error("dv", relative_error(got["dv"].numpy(), trial.model()["dv"].numpy()), budget("bfloat16", fp8=True))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["triton", "cudnn"])
 def test_dropout(frontend, backend, evidence):
     """With the identity for the values, the output shows which probabilities were kept."""

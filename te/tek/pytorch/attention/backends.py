@@ -1,6 +1,7 @@
 """Choosing who runs each pass of an attention call, and the autograd node that joins the two."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings, check_choice
-from tek.pytorch.device import current_index
-from tek.pytorch.runner import cached
+from tek.pytorch.device import current_index, dense, dtype_name
+from tek.pytorch.runner import Program, cached
 from tek_kernels import choices
+from tek_kernels.coarsen import COARSEN, Coarsen
+from tek_kernels.plan import Array
 
 
 def _flash_forward(problem: Problem) -> ForwardPass:
@@ -86,6 +89,20 @@ def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str
     raise NotImplementedError(f"no allowed backend can run {label}. {'; '.join(reasons)}")
 
 
+def _after_fp8(problem: Problem, bf16_backward: bool, backend: Backend) -> BackwardPass:
+    """A backward pass that sees q and k rounded as the FP8 forward pass rounded them.
+
+    With the originals its scores would not be those that `lse` sums, and large ones would be off by whole factors.
+    """
+    old = problem.operands
+    strides = *(torch.empty(shape, device="meta").stride() for shape in old.shapes[:2]), old.strides[2]
+    options = replace(problem.options, fp8=not bf16_backward)
+    run = backend.backward(problem._replace(options=options, operands=replace(old, strides=strides)))
+    arrays = (Array(tuple(shape), dtype_name(old.dtype)) for shape in old.shapes[:2])
+    round_q, round_k = (Program(COARSEN, Coarsen(), {"x": x}, old.device).call for x in arrays)
+    return lambda q, k, *rest: run(round_q(dense(q))[0], round_k(dense(k))[0], *rest)
+
+
 @cached
 def plan(
     settings: Settings,
@@ -101,15 +118,15 @@ def plan(
     """`changes` are options that depend on the tensors, and `names` the backends to try."""
     options = replace(settings.options, **dict(changes))
     problem = Problem(options, operands, inputs, packing, training, deterministic)
-    later = problem._replace(options=replace(options, fp8=False)) if bf16_backward else problem
+    later = functools.partial(_after_fp8, problem, bf16_backward) if options.fp8 else lambda one: one.backward(problem)
     label, gpu = f"DotProductAttention {options.label}", operands.device.index
     if training and options.dropout:  # each backend has its own way from a seed to a mask
-        _, (forward, backward) = _first(names, lambda one: (one.forward(problem), one.backward(later)), label)
+        _, (forward, backward) = _first(names, lambda one: (one.forward(problem), later(one)), label)
         return Plan(forward, backward, gpu)
     first, forward = _first(names, lambda one: one.forward(problem), f"{label} forward")
     if not training:
         return Plan(forward, None, gpu)
-    second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
+    second, backward = _first(names, later, f"{label} backward")
     # Torch's own autograd nodes take less host time than ours would around its ops.
     return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu)
 
