@@ -20,6 +20,9 @@ _WARM_UP_STEPS = 3
 #: A round is long enough for the clocks to follow its power draw. Short kernels draw little, and each queued
 #: backward pass holds its forward's results.
 _ROUND_SECONDS, _FEWEST_STEPS, _MOST_STEPS, _KERNEL_STEPS = 0.05, 3, 50, 6
+#: Before a profile, so that every side's kernels start on a rested card and run back to back. Otherwise the first
+#: side, and any that the host keeps up with, would show its GEMMs at lower clocks.
+_REST_SECONDS = 0.25
 
 Builders = Mapping[str, Callable[[], Step]]
 
@@ -76,7 +79,8 @@ class Contest:
         self.benchmark.pedantic(lambda: _one_round(meter, sides), rounds=self.rounds)
         if self.profiled:
             for side in sides:
-                side.details = {"peak_bytes": meter.peak_bytes(side.step), "kernels": meter.kernels(side.step)}
+                side.details["peak_bytes"] = meter.peak_bytes(side.step)
+                side.details["kernels"] = meter.kernels(side.step, 0.0 if kernel else _REST_SECONDS)
         ours, *rivals = sides
         ratios = [self._ratio(case, ours, rival) for rival in rivals]
         self.benchmark.extra_info.update(asdict(min(ratios, key=lambda speed: (not speed.missed, not speed.goal))))

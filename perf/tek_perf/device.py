@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 #: No GPU's clock is much above this, so a sleep counted in cycles is about as long as asked, or longer.
 _CYCLES_PER_SECOND = 2.0e9
 _PROFILED_STEPS = 3
+_IDLING = "spin_kernel"
 # The first match wins. Inductor names its kernels after the ops around them, and flash kernels mention CUTLASS.
 _KINDS = (
     ("other", re.compile(r"^triton_(poi|red|per)_")),
@@ -41,6 +42,11 @@ class Meter:
         if self.on_gpu:
             torch.cuda.synchronize()
 
+    def _idle(self, seconds: float) -> None:
+        """Hold up the device's queue, but not the host."""
+        if seconds and self.on_gpu:
+            torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
     def _mark(self) -> Any:
         if not self.on_gpu:
             return time.perf_counter()
@@ -59,8 +65,7 @@ class Meter:
         `head_start` before it: if that is long enough to queue everything, no host time shows in the device's.
         """
         first, *rest = (step.prepare() for _ in range(calls + 1))
-        if head_start and self.on_gpu:
-            torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+        self._idle(head_start)
         step.call(first)
         start, began = self._mark(), time.perf_counter()
         for prepared in rest:
@@ -78,17 +83,19 @@ class Meter:
         step.call(prepared)
         return torch.cuda.max_memory_allocated() - held
 
-    def kernels(self, step: Step) -> list[dict[str, Any]]:
+    def kernels(self, step: Step, head_start: float = 0.0) -> list[dict[str, Any]]:
         """What one step launches, copies and fills included, the longest first. Empty where tracing is denied."""
         prepared = [step.prepare() for _ in range(_PROFILED_STEPS)]
         self.wait()
         with profile(activities=[ProfilerActivity.CUDA if self.on_gpu else ProfilerActivity.CPU]) as trace:
+            self._idle(head_start)
             for one in prepared:
                 step.call(one)
             self.wait()
         microseconds: dict[str, list[float]] = {}
         for event in trace.events() or ():
-            if (event.device_type == DeviceType.CUDA) == self.on_gpu and not event.is_user_annotation:
+            incidental = event.is_user_annotation or _IDLING in event.name
+            if (event.device_type == DeviceType.CUDA) == self.on_gpu and not incidental:
                 microseconds.setdefault(event.name, []).append(event.time_range.elapsed_us())
         return [
             {

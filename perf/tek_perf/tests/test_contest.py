@@ -40,7 +40,7 @@ def timed(monkeypatch):
         def peak_bytes(self, step):
             return step.call(None)[2]
 
-        def kernels(self, step):
+        def kernels(self, step, head_start):
             return []
 
     monkeypatch.setattr(contest, "Meter", Reading)
