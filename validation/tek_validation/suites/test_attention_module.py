@@ -121,15 +121,21 @@ MIXED += [("cudnn", name) for name in ("padding", "thd-gaps-sink", "no-keys", "u
 @pytest.mark.full
 @pytest.mark.parametrize("softmax", ["vanilla", "learnable"])
 @pytest.mark.parametrize("backend, name", MIXED)
-def test_passes_on_different_backends(frontend, backend, name, softmax, evidence):
+def test_passes_on_different_backends(frontend, backend, name, softmax, evidence, monkeypatch):
     require_backend(frontend, backend)
+    monkeypatch.setattr(backends, "_SHORT", 0)
     trial = Trial(replace(CASES[name], max_logit=True, softmax=softmax))
     with backends.only(backend, "triton"):
         got = trial.run(DotProductAttention, "cuda")
     expect_close(evidence, got, trial.model(), budget(trial.case.dtype))
 
 
-FP8_CASES = {"dense": Case(), "thd": THD, "thd-sink": replace(THD, softmax="learnable"), "alibi": CASES["alibi"]}
+FP8_CASES = {
+    "dense": Case(),
+    "thd": THD,
+    "thd-long-sink": replace(THD, queries=(1100, 30), softmax="learnable"),
+    "alibi": CASES["alibi"],
+}
 
 
 @pytest.mark.full

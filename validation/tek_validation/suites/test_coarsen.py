@@ -6,7 +6,10 @@ import pytest
 
 from tek_kernels.arrays import NUMPY
 from tek_kernels.coarsen import COARSEN, Coarsen
+from tek_kernels.hardware import ARCHITECTURES
+from tek_kernels.plan import Array
 from tek_validation.parity.compare import expect_identical
+from tek_validation.suites.test_compile import expect_builds
 
 pytestmark = pytest.mark.full
 
@@ -22,3 +25,8 @@ def test_equals_a_scaled_cast(target, dtype, evidence):
     x, want = (np.concatenate([a, a * 64, special]) for a in (values.astype(np.float32), cast.astype(np.float32)))
     got = target.run(COARSEN, Coarsen(), x=x.astype(values.dtype))
     expect_identical(evidence, "y", got, {"y": want.astype(values.dtype)})
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_builds(arch, evidence):
+    expect_builds(evidence, arch, COARSEN, Coarsen(), {"x": Array((4096, 128), "bfloat16")})

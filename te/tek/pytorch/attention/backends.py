@@ -13,10 +13,11 @@ from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings, check_choice
-from tek.pytorch.device import current_index, dense, dtype_name
+from tek.pytorch.device import arch_of, current_index, dense, dtype_name
 from tek.pytorch.runner import Program, cached
 from tek_kernels import choices
 from tek_kernels.coarsen import COARSEN, Coarsen
+from tek_kernels.hardware import why_no_kernels
 from tek_kernels.plan import Array
 
 
@@ -57,6 +58,8 @@ BACKENDS = {
     "triton": Backend("kernel library", _flash_forward, _flash_backward),
 }
 allowed: tuple[str, ...] = tuple(BACKENDS)
+#: On packed sequences up to this long, cuDNN's passes before and after its main kernels cost more than it gains.
+_SHORT = 1024
 
 
 @contextlib.contextmanager
@@ -120,6 +123,8 @@ def plan(
     problem = Problem(options, operands, inputs, packing, training, deterministic)
     later = functools.partial(_after_fp8, problem, bf16_backward) if options.fp8 else lambda one: one.backward(problem)
     label, gpu = f"DotProductAttention {options.label}", operands.device.index
+    short = packing and max(packing[1:]) <= _SHORT and not why_no_kernels(arch_of(operands.device))
+    names = ("triton",) if short and "triton" in names else names
     if training and options.dropout:  # each backend has its own way from a seed to a mask
         _, (forward, backward) = _first(names, lambda one: (one.forward(problem), later(one)), label)
         return Plan(forward, backward, gpu)

@@ -164,7 +164,8 @@ def frontend_backward(problem: Problem) -> BackwardPass:
         if inputs:
             tensors |= extras(inputs)
             if spec.padded:
-                torch._foreach_zero_([dq, dk, dv])
+                for grad in (dq, dk, dv):
+                    grad.zero_()
         graph.run(tensors)
         return Gradients(dq, dk, dv, None, _sink_gradient(inputs, out, lse, dout, spec.layout))
 

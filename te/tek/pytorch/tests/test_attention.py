@@ -45,8 +45,10 @@ VIEWS = {
 }
 
 
+@pytest.mark.parametrize("first", backends.BACKENDS)
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_view_is_its_contiguous_copy(device, view):
+def test_a_view_is_its_contiguous_copy(device, view, first, monkeypatch):
+    monkeypatch.setattr(backends, "allowed", (first, "triton"))
     views = [VIEWS[view](x.detach()).requires_grad_() for x in operands(device, dtype=torch.bfloat16)]
     copies = [x.detach().clone(memory_format=torch.contiguous_format).requires_grad_() for x in views]
     grad = VIEWS[view](torch.randn_like(copies[0])).flatten(2)
@@ -322,11 +324,11 @@ def test_new_numbers_of_sequences_and_tokens_build_no_graph(device, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["bshd", "thd"])
-def test_in_a_cuda_graph(device, layout):
+@pytest.mark.parametrize("layout, tokens", [("bshd", 96), ("thd", 96), ("thd", 2048)])
+def test_in_a_cuda_graph(device, layout, tokens):
     module = te.DotProductAttention(HEADS, 64, GROUPS, qkv_format=layout)
-    x = operands(device, *((1, 96) if layout == "bshd" else (96,)), dtype=torch.bfloat16, size=64)
-    given, stream, graph = offsets(device, 0, 40, 96), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x = operands(device, *((1, tokens) if layout == "bshd" else (tokens,)), dtype=torch.bfloat16, size=64)
+    given, stream, graph = offsets(device, 0, 40, tokens), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         results(module(*x, **given), x)
