@@ -1,8 +1,7 @@
 """Choosing who runs each pass of an attention call, and the autograd node that joins the two."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,12 +12,12 @@ from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings, check_choice
-from tek.pytorch.device import arch_of, current_index, dense, dtype_name
-from tek.pytorch.runner import Program, cached
+from tek.pytorch.device import arch_of, current_index
+from tek.pytorch.runner import cached
 from tek_kernels import choices
-from tek_kernels.coarsen import COARSEN, Coarsen
 from tek_kernels.hardware import why_no_kernels
-from tek_kernels.plan import Array
+
+_RoundingPass = Callable[[Tensor, Tensor, Tensor, Inputs], tuple[Forward, Sequence[Tensor]]]
 
 
 def _flash_forward(problem: Problem) -> ForwardPass:
@@ -77,6 +76,9 @@ class Plan(NamedTuple):
     forward: ForwardPass
     backward: BackwardPass | None  # None if there is no need for one
     gpu: int | None
+    #: Takes `forward`'s place under FP8, and also gives q, k and v as it rounded them. With the originals, the backward
+    #: pass's scores would not be those that `lse` sums, and large ones would be off by whole factors.
+    rounding: _RoundingPass | None = None
 
 
 def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str) -> tuple[Backend, Any]:
@@ -92,18 +94,22 @@ def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str
     raise NotImplementedError(f"no allowed backend can run {label}. {'; '.join(reasons)}")
 
 
-def _after_fp8(problem: Problem, bf16_backward: bool, backend: Backend) -> BackwardPass:
-    """A backward pass that sees q and k rounded as the FP8 forward pass rounded them.
+def _rounding_forward(problem: Problem) -> _RoundingPass:
+    options = replace(problem.options, rounded=True)
 
-    With the originals its scores would not be those that `lse` sums, and large ones would be off by whole factors.
-    """
-    old = problem.operands
-    strides = *(torch.empty(shape, device="meta").stride() for shape in old.shapes[:2]), old.strides[2]
+    def forward(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Forward, Sequence[Tensor]]:
+        with torch._C._DisableAutocast():
+            (out, lse, top), rounded = flash.forward_rounded(options, q, k, v, **inputs)
+        return Forward(out.flatten(-2), lse, top), rounded
+
+    return forward
+
+
+def _after_fp8(problem: Problem, bf16_backward: bool) -> Problem:
+    """The backward pass's problem, whose q, k and v are the dense copies that `_rounding_forward` gives."""
+    strides = tuple(torch.empty(shape, device="meta").stride() for shape in problem.operands.shapes)
     options = replace(problem.options, fp8=not bf16_backward)
-    run = backend.backward(problem._replace(options=options, operands=replace(old, strides=strides)))
-    arrays = (Array(tuple(shape), dtype_name(old.dtype)) for shape in old.shapes[:2])
-    round_q, round_k = (Program(COARSEN, Coarsen(), {"x": x}, old.device).call for x in arrays)
-    return lambda q, k, *rest: run(round_q(dense(q))[0], round_k(dense(k))[0], *rest)
+    return problem._replace(options=options, operands=replace(problem.operands, strides=strides))
 
 
 @cached
@@ -121,19 +127,20 @@ def plan(
     """`changes` are options that depend on the tensors, and `names` the backends to try."""
     options = replace(settings.options, **dict(changes))
     problem = Problem(options, operands, inputs, packing, training, deterministic)
-    later = functools.partial(_after_fp8, problem, bf16_backward) if options.fp8 else lambda one: one.backward(problem)
     label, gpu = f"DotProductAttention {options.label}", operands.device.index
     short = packing and max(packing[1:]) <= _SHORT and not why_no_kernels(arch_of(operands.device))
     names = ("triton",) if short and "triton" in names else names
-    if training and options.dropout:  # each backend has its own way from a seed to a mask
-        _, (forward, backward) = _first(names, lambda one: (one.forward(problem), later(one)), label)
-        return Plan(forward, backward, gpu)
-    first, forward = _first(names, lambda one: one.forward(problem), f"{label} forward")
     if not training:
-        return Plan(forward, None, gpu)
-    second, backward = _first(names, later, f"{label} backward")
+        return Plan(_first(names, lambda one: one.forward(problem), f"{label} forward")[1], None, gpu)
+    rounding = _rounding_forward(problem) if options.fp8 and options.kv_format != "paged" else None
+    later = _after_fp8(problem, bf16_backward) if rounding else problem
+    if options.dropout:  # each backend has its own way from a seed to a mask
+        _, (forward, backward) = _first(names, lambda one: (one.forward(problem), one.backward(later)), label)
+        return Plan(forward, backward, gpu, rounding)
+    first, forward = _first(names, lambda one: one.forward(problem), f"{label} forward")
+    second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
     # Torch's own autograd nodes take less host time than ours would around its ops.
-    return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu)
+    return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu, rounding)
 
 
 class _Attention(torch.autograd.Function):
@@ -141,7 +148,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Any:
-        out, lse, top = plan.forward(q, k, v, inputs)
+        if plan.rounding:
+            (out, lse, top), (q, k, v) = plan.rounding(q, k, v, inputs)
+        else:
+            out, lse, top = plan.forward(q, k, v, inputs)
         ctx.save_for_backward(q, k, v, out, lse, *others)
         ctx.run, ctx.names = plan.backward, tuple(inputs)
         if top is not None:
