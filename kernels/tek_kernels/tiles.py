@@ -11,7 +11,7 @@ class Tile(NamedTuple):
     warps: int
     run: int = 1  # consecutive rows that one thread holds: see `pieces.tile.load_tile`
     ahead: int = 0  # how many tiles ahead a program prefetches: see `pieces.tile.prefetch_tile`
-    registers: int = 0  # a cap for each thread, where more programs at once are worth it
+    late: bool = False  # an activation then prefetches after its own loads, not before
 
     @property
     def constants(self) -> dict[str, int]:
@@ -35,14 +35,19 @@ _HOPPER = {
     "plain": Tile(32, 128, 4),
     # Producers use the tiles above, unless they have their own. Those that read more hold fewer elements a thread.
     "gated amax": Tile(32, 256, 8),
-    "gated-gradient amax": Tile(32, 128, 4),
-    "gated block": Tile(128, 128, 8, 8, 64),
+    "gated block": Tile(128, 128, 4, 16),
     "gated mx": Tile(64, 128, 4, 8, 64),
     "gradient amax": Tile(32, 256, 8),
-    "gradient block": Tile(128, 128, 8, 8, 64),
+    "gradient block": Tile(128, 128, 4, 16, 132, True),
     "gradient mx": Tile(64, 128, 4, 8, 64),
-    "gated-gradient block": Tile(128, 128, 8, 8, 64),
-    "gated-gradient mx": Tile(32, 128, 4, 4, 64),
+    "gated-gradient amax": Tile(32, 256, 8),
+    "gated-gradient tensor": Tile(64, 64, 4, 4, 64),
+    "gated-gradient block": Tile(128, 128, 8, 8, 66, True),
+    "gated-gradient mx": Tile(32, 64, 2, 4),
+    "rope amax": Tile(32, 256, 8),
+    "rope tensor": Tile(32, 128, 4, 2),
+    "rope block": Tile(128, 128, 8, 8),
+    "rope mx": Tile(64, 128, 4, 8),
 }
 
 #: Only Hopper has been measured. Other architectures use its table.
@@ -88,10 +93,10 @@ ROW_TILES = {
         RowTile(8, 256, 4),
         RowTile(4, 512, 4),
         RowTile(4, 1024, 4),
-        RowTile(1, 2048, 4),
-        RowTile(1, 4096, 4),
-        RowTile(1, 8192, 8),
-        RowTile(1, 16384, 16),
+        RowTile(1, 2048, 2),
+        RowTile(1, 4096, 2),
+        RowTile(1, 8192, 4),
+        RowTile(1, 16384, 8),
     ],
     "norm gradient": [
         RowTile(32, 64, 4, 528),
@@ -100,7 +105,7 @@ ROW_TILES = {
         RowTile(4, 512, 4, 528),
         RowTile(4, 1024, 8, 264),
         RowTile(2, 2048, 8, 264),
-        RowTile(1, 4096, 8, 264),
+        RowTile(2, 4096, 16, 132),
         RowTile(1, 8192, 16, 132),
     ],
 }

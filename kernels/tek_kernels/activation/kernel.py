@@ -23,7 +23,7 @@ def _reciprocal(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _function(x: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tuple:
+def function_and_slope(x: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr) -> tl.tuple:
     """f(x) and f'(x). The compiler drops whichever is not used."""
     if KIND.function == "relu":
         value, derivative = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
@@ -69,7 +69,7 @@ def _tiles(
     first = load_tile(x, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, stride, SIGNED, True)
     if KIND.gated:
         linear = load_tile(x + cols, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, stride, SIGNED, True)
-    value, derivative = _function(first, KIND, ARCH)
+    value, derivative = function_and_slope(first, KIND, ARCH)
     result, second = value, value
     if grad is not None:
         upstream = load_tile(grad, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, cols, SIGNED, True)
@@ -80,6 +80,25 @@ def _tiles(
     if KIND.gated:
         result *= linear
     return result, second
+
+
+@triton.jit
+def _prefetch(
+    x: tl.tensor,
+    grad: tl.tensor,
+    index: tl.tensor,
+    across: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    prefetch_tile(x, index, across, rows, cols, ROWS, COLS, 2 * cols if KIND.gated else cols)
+    if KIND.gated:
+        prefetch_tile(x + cols, index, across, rows, cols, ROWS, COLS, 2 * cols)
+    if grad is not None:
+        prefetch_tile(grad, index, across, rows, cols, ROWS, COLS)
 
 
 @triton.jit
@@ -119,20 +138,19 @@ def activation_kernel(
     """
     SPLIT: tl.constexpr = KIND.gated and grad is not None
     DTYPE: tl.constexpr = x.dtype.element_ty
+    PREFETCHES: tl.constexpr = ARCH > 0 and AHEAD > 0 and not PASS.measuring and (PAIRED or not SPLIT)
     index = tile_index(PASS)
-    if ARCH > 0 and AHEAD > 0 and not PASS.measuring and (PAIRED or not SPLIT):
-        stride = 2 * cols if KIND.gated else cols
-        prefetch_tile(x, index + AHEAD, across, rows, cols, TILE_ROWS, TILE_COLS, stride)
-        if KIND.gated:
-            prefetch_tile(x + cols, index + AHEAD, across, rows, cols, TILE_ROWS, TILE_COLS, stride)
-        if grad is not None:
-            prefetch_tile(grad, index + AHEAD, across, rows, cols, TILE_ROWS, TILE_COLS)
+    if PREFETCHES and not PASS.late:
+        _prefetch(x, grad, index + AHEAD, across, rows, cols, KIND, TILE_ROWS, TILE_COLS)
     row0, col0 = index // across * TILE_ROWS, index % across * TILE_COLS
     sizes = rows, 2 * cols if SPLIT else cols, stored_rows, stored_cols
     state = scale, seed, origin, amax_t, amax
     outputs = out, row_data, row_scale, row_amax, col_data, col_scale, col_amax, dbias_parts
 
     tile, second = _tiles(x, grad, row0, col0, rows, cols, KIND, TILE_ROWS, TILE_COLS, RUN, False, ARCH)
+    if PREFETCHES and PASS.late:
+        tl.debug_barrier()  # keeps these requests behind the program's own
+        _prefetch(x, grad, index + AHEAD, across, rows, cols, KIND, TILE_ROWS, TILE_COLS)
     if SPLIT and not PAIRED:
         _, second = _tiles(x, grad, row0, col0 - cols, rows, cols, KIND, TILE_ROWS, TILE_COLS, RUN, True, ARCH)
         tile = tl.where((col0 + tl.arange(0, TILE_COLS) < cols)[None, :], tile, second)

@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tek_kernels.activation.kernel import _function
-from tek_kernels.pieces.numbers import _larger, encode_fp8
+from tek_kernels.activation.kernel import function_and_slope
+from tek_kernels.pieces.numbers import larger, encode_fp8
 
 _STAGES = gl.constexpr(3)  # of 48 KiB each, beside 64 KiB of x
 _ARCH = gl.constexpr(90)
@@ -127,8 +127,8 @@ def _finish(
             mbarrier.wait(written.index(pair // 2), phase)
             tma.async_copy_shared_to_global(x, [row0, col0], gate)
             tma.async_copy_shared_to_global(x, [row0, sizes[1] + col0], linear)
-            y = _function(gate.load(BLOCKS).to(gl.float32), KIND, _ARCH)[0] * linear.load(BLOCKS).to(gl.float32)
-            peaks = _larger(peaks, gl.reduce(gl.abs(y), 1, _larger))
+            y = function_and_slope(gate.load(BLOCKS).to(gl.float32), KIND, _ARCH)[0] * linear.load(BLOCKS).to(gl.float32)
+            peaks = larger(peaks, gl.reduce(gl.abs(y), 1, larger))
             if pointers[1] is not None:
                 codes = encode_fp8(y * scale, FMT, _ARCH)
             if pointers[2] is not None:
@@ -141,7 +141,7 @@ def _finish(
         phase ^= 1
     if pointers[1] is None:  # the cast that follows rounds each value first, which keeps their order
         peaks = peaks.to(squares.dtype).to(gl.float32)
-    largest = gl.reduce(peaks, 0, _larger).to(gl.int32, bitcast=True) & 0x7FFFFFFF
+    largest = gl.reduce(peaks, 0, larger).to(gl.int32, bitcast=True) & 0x7FFFFFFF
     gl.atomic_max(pointers[0].to(gl.pointer_type(gl.int32)), largest, sem="relaxed")
 
 

@@ -102,7 +102,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -112,7 +112,7 @@ def amax(x: tl.tensor, axis: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     if ARCH == 0:
         result = from_bits(tl.max(bits(x) & 0x7FFFFFFF, axis, keep_dims=True))
     else:
-        result = tl.reduce(tl.abs(x), axis, _larger, keep_dims=True)
+        result = tl.reduce(tl.abs(x), axis, larger, keep_dims=True)
     return result
 
 

@@ -5,7 +5,7 @@ Where a recipe needs the amax first, the matrix is computed twice, which moves f
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tek_kernels.arrays import Arrays, Tensor
@@ -28,6 +28,7 @@ class Pass:
     measuring: bool
     rounded: bool
     cap: float
+    late: bool = False  # the tile's
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,13 @@ def _launch(
     height, width = (covered(spec, size) if spec else size or 1 for size in (rows, cols))
     paired = producer.halves and cols > 0 and cols % (2 * max(tile.cols, 128)) == 0
     down, across = cdiv(height, tile.rows), cdiv(width, tile.cols) // (1 + paired)
-    constants = {"PASS": step, "RUN": tile.run, "AHEAD": tile.ahead, "ARCH": arch, **tile.constants}
+    constants = {
+        "PASS": replace(step, late=tile.late),
+        "RUN": tile.run,
+        "AHEAD": tile.ahead,
+        "ARCH": arch,
+        **tile.constants,
+    }
     launch = Launch(
         producer.kernel,
         grid=down * across,
@@ -70,7 +77,6 @@ def _launch(
         constants={**producer.constants, **constants, **({"PAIRED": paired} if producer.halves else {})},
         multiples=("stored_rows", "stored_cols", *producer.multiples),
         unaligned=_STATE,
-        registers=tile.registers or None,
     )
     return launch, Array((down, stored[1]), "float32")
 

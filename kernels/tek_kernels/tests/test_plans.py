@@ -80,7 +80,7 @@ def test_scales_of_another_shape_are_refused():
 def test_tiles_hold_whole_blocks(table):
     blocks = {"block": 128, "mx": 32, "nvfp4": 32}
     for kind, tile in table.items():
-        block = blocks.get(kind.partition("-")[0], 1)
+        block = blocks.get(kind.split()[-1].partition("-")[0], 1)
         assert tile.rows % block == tile.cols % block == tile.rows % tile.run == 0, kind
     assert table["block-square"][:2] == (128, 128) and table["dequantize"].cols % 128 == 0
 

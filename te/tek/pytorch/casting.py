@@ -51,6 +51,7 @@ class Source:
     inputs: Mapping[str, Array]
     device: torch.device
     extra: tuple[str, ...] = ()  # its results besides the matrix
+    shapes: Mapping[str, tuple[int, ...]] | None = None  # see `Program`
 
 
 @cached
@@ -59,7 +60,8 @@ def producer(
 ) -> Callable[..., list[Tensor]]:
     output = Output(kind and Quantize(kind.spec, row, col), plain, dtype_name(dbias) if dbias else "")
     inputs = {**source.inputs, **(_state_arrays(kind.spec) if kind else {})}
-    return Program(source.op, source.options(output), inputs, source.device, output.results + source.extra).call
+    results = output.results + source.extra
+    return Program(source.op, source.options(output), inputs, source.device, results, source.shapes).call
 
 
 @cached

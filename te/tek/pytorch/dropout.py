@@ -21,7 +21,7 @@ def _program(
 ) -> Callable[..., list[Tensor]]:
     x = Array((shape[:-1].numel(), shape[-1]), dtype_name(dtype))
     inputs = {"x": x, "seed": Array((2,), "int32")} | ({"residual": x} if adds else {})
-    return Program(DROPOUT, Dropout(rate), inputs, device).call
+    return Program(DROPOUT, Dropout(rate), inputs, device, shapes={"out": shape}).call
 
 
 class _DropoutAdd(torch.autograd.Function):
@@ -31,14 +31,14 @@ class _DropoutAdd(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, residual: Tensor, rate: float) -> Tensor:
         ctx.rate = rate
         ctx.save_for_backward(seed := draw_seed(x.device))
-        return _program(rate, x.shape, x.dtype, x.device, True)(dense(x), seed, dense(residual))[0].resize_(x.shape)
+        return _program(rate, x.shape, x.dtype, x.device, True)(dense(x), seed, dense(residual))[0]
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         grad = plain(grad, "the gradient")
         dropped = _program(ctx.rate, grad.shape, grad.dtype, grad.device, False)(dense(grad), *ctx.saved_tensors)[0]
-        return dropped.view(grad.shape), grad, None
+        return dropped, grad, None
 
 
 _apply = fast_apply(_DropoutAdd)

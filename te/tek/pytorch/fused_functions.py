@@ -13,6 +13,7 @@ from torch import Tensor
 from tek.pytorch.attention.rope import QKVSplit
 from tek.pytorch.casting import Source
 from tek.pytorch.device import dense, dtype_name
+from tek.pytorch.gated_gemm import multiply_and_activate
 from tek.pytorch.linear_function import Layer, fast_apply, first_order
 from tek.pytorch.norm_function import Normalizer
 from tek.pytorch.runner import cached
@@ -35,7 +36,7 @@ def _front_forward(front: Front, x: Tensor, gamma: Tensor, beta: Any) -> tuple[l
     """The copies for the GEMM, the statistics, and the further outputs."""
     norm, layer, give_norm, give_input = front
     *copies, stats = norm.forward(layer.q.x, x, gamma, beta, True, layer.x_col, give_norm or layer.x_plain)
-    outputs = [copies[-1].resize_(x.shape)] if give_norm else []
+    outputs = [copies[-1]] if give_norm else []
     return copies, stats, [*outputs, x] if give_input else outputs
 
 
@@ -129,10 +130,16 @@ class _MLP(torch.autograd.Function):
         if b1 is not None and first.dtype is torch.float32 and first.q.x is not IDENTITY:
             b1 = b1.bfloat16()  # as TE's FP8 GEMM takes it. The next cast would turn any difference into other codes.
         factors, first_weight = first.operands(copies, w1, b1)
-        hidden, first_x = first.multiply(*factors), first.kept(copies)
-        kept = factors if back.recompute else (hidden,)
-        del factors
-        copies = second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
+        first_x = first.kept(copies)
+        if fused := multiply_and_activate(first, back.activation, second, *factors):
+            *copies, hidden = fused
+            kept = factors if back.recompute else (hidden,)
+            del factors, fused
+        else:
+            hidden = first.multiply(*factors)
+            kept = factors if back.recompute else (hidden,)
+            del factors, copies
+            copies = second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
         del hidden
         y, *operands = second.forward(copies, w2, b2, dense(x) if back.add_input else None)
         ctx.save_for_backward(x, gamma, stats, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))

@@ -50,8 +50,8 @@ class Layer(NamedTuple):
         saved = weight if q.backward_override == "high_precision" else weights[-1]
         return (copies[0], weights[0], bias), saved if keep else None
 
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None = None) -> Tensor:
-        return self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, addend)
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, None)
 
     def kept(self, copies: list[Tensor]) -> Tensor | None:
         """What to save of x, which only the weight's gradient needs."""
@@ -60,7 +60,8 @@ class Layer(NamedTuple):
     def forward(self, copies: list[Tensor], weight: Tensor, bias: Any, addend: Tensor | None) -> tuple[Any, ...]:
         """y, and what to save of x and of the weight."""
         (x, weight, bias), weight_saved = self.operands(copies, weight, bias)
-        return self.multiply(x, weight, bias, addend), self.kept(copies), weight_saved
+        y = self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, addend)
+        return y, self.kept(copies), weight_saved
 
     def grad_caster(self) -> Any:
         unused = self.x_dtype is None and self.weight_dtype is None

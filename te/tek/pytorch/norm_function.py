@@ -17,21 +17,29 @@ from tek_kernels.plan import Array
 
 
 class Normalizer:
-    """A norm on fixed shapes. Its methods take tensors of any strides that hold x[rows, cols] and parameters [cols]."""
+    """A norm on fixed shapes, over the trailing dimensions that its parameters have. Any strides will do."""
 
     def __init__(
-        self, norm: Norm, rows: int, cols: int, dtype: torch.dtype, weight_dtype: torch.dtype, device: torch.device
+        self,
+        norm: Norm,
+        shape: torch.Size,
+        weight_shape: torch.Size,
+        dtype: torch.dtype,
+        weight_dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self._norm, self._device = norm, device
+        self._norm, self._device, cols = norm, device, weight_shape.numel()
+        rows = shape.numel() // cols
+        self._shapes = {"out": shape, "dx": shape, "dgamma": weight_shape, "dbeta": weight_shape}
         self._x, self._weight = Array((rows, cols), dtype_name(dtype)), Array((cols,), dtype_name(weight_dtype))
         inputs = {"x": self._x, "gamma": self._weight} | ({} if norm.rms else {"beta": self._weight})
-        self._source = Source(NORM, functools.partial(Normalize, norm), inputs, device, ("stats",))
+        self._source = Source(NORM, functools.partial(Normalize, norm), inputs, device, ("stats",), self._shapes)
         self._gradients: dict[tuple[bool, bool], Any] = {}
 
     def forward(
         self, caster: Any, x: Tensor, gamma: Tensor, beta: Any, row: bool, col: bool, out: bool
     ) -> list[Tensor]:
-        """Those of the row copy, the column copy and the matrix [rows, cols] that are asked for, and the statistics."""
+        """Those of the row copy, the column copy and the normalized x that are asked for, and the statistics."""
         inputs = (dense(x), dense(gamma)) if beta is None else (dense(x), dense(gamma), dense(beta))
         return caster.produce(self._source, inputs, row, col, out, None)
 
@@ -43,23 +51,20 @@ class Normalizer:
         call = self._gradients.get(key) or self._gradients.setdefault(key, self._plan_gradient(*key))
         inputs = dense(x), dense(grad), dense(gamma), stats
         dx, *sums = call(*inputs) if residual is None else call(*inputs, dense(plain(residual, "the gradient")))
-        if gamma.dim() > 1:
-            sums = [total.view(gamma.shape) for total in sums]
-        return dx.view(x.shape), *sums, *[None] * (2 - len(sums))  # type: ignore[return-value]
+        return dx, *sums, *[None] * (2 - len(sums))  # type: ignore[return-value]
 
     def _plan_gradient(self, parameters: bool, residual: bool) -> Any:
         stats = Array((1 if self._norm.rms else 2, self._x.shape[0]), "float32")
         inputs = {"x": self._x, "grad": self._x, "gamma": self._weight, "stats": stats}
         inputs |= {"residual": self._x} if residual else {}
-        return Program(NORM_GRADIENT, NormGradient(self._norm, parameters), inputs, self._device).call
+        return Program(NORM_GRADIENT, NormGradient(self._norm, parameters), inputs, self._device, (), self._shapes).call
 
 
 _normalizer = cached(Normalizer)
 
 
 def normalizer(norm: Norm, x: Tensor, gamma: Tensor) -> Normalizer:
-    cols = gamma.numel()
-    return _normalizer(norm, x.numel() // cols, cols, x.dtype, gamma.dtype, x.device)
+    return _normalizer(norm, x.shape, gamma.shape, x.dtype, gamma.dtype, x.device)
 
 
 class _Norm(torch.autograd.Function):
@@ -68,7 +73,7 @@ class _Norm(torch.autograd.Function):
         out, stats = norm.forward(IDENTITY, x, gamma, beta, False, False, True)
         ctx.save_for_backward(x, gamma, stats)
         ctx.norm = norm
-        return out.resize_(x.shape)  # not a view, which autograd would not let users change in place
+        return out
 
     @staticmethod
     @first_order

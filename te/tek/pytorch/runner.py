@@ -37,11 +37,18 @@ class Program:
 
     `program.call(*inputs)` takes tensors that hold those shapes (in any view) and that are `dense` wherever the plan
     wants alignment. It updates inputs in place as the plan says, and returns one tensor for each of `results`: the
-    output of that name, or a `Pack` of all the outputs whose names start with it and an underscore.
+    output of that name, or a `Pack` of all the outputs whose names start with it and an underscore. `shapes` gives
+    some outputs other dimensions than the plan's, which costs less host time than a view.
     """
 
     def __init__(
-        self, op: Op, options: Any, inputs: Mapping[str, Array], device: torch.device, results: Sequence[str] = ()
+        self,
+        op: Op,
+        options: Any,
+        inputs: Mapping[str, Array],
+        device: torch.device,
+        results: Sequence[str] = (),
+        shapes: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         arch = arch_of(device)
         self.op, self.options, self.device = op, options, device
@@ -52,7 +59,7 @@ class Program:
             for prefix in self.results
             if prefix not in plan.outputs
         }
-        self._allocators = [self._allocator(name) for name in self.results]
+        self._allocators = [self._allocator(name, shapes or {}) for name in self.results]
         self._label = f"{op.name} {options.label}"
         self._reason = (
             why_no_kernels(arch) if device.type == "cuda" else f"the tensors are on the {device.type.upper()}"
@@ -64,11 +71,11 @@ class Program:
             self.call = self._launch
             choices.record("pytorch", self._label, "Triton kernel")
 
-    def _allocator(self, name: str) -> Callable[[], Tensor]:
+    def _allocator(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> Callable[[], Tensor]:
         if name in self._packs:
             return allocator((self._packs[name].nbytes,), torch.uint8, self.device)
         array = self.plan.outputs[name]
-        return allocator(array.shape, getattr(torch, array.dtype), self.device)
+        return allocator(shapes.get(name, array.shape), getattr(torch, array.dtype), self.device)
 
     def _prepare_launches(self, arch: int) -> None:
         """Resolve each array to (which tensor, offset), counting inputs, then results, then one block of scratch."""
@@ -117,7 +124,7 @@ class Program:
         for name, result in zip(self.results, results, strict=True):
             targets |= self._packs[name].views(result) if name in self._packs else {name: result}
         for name, target in targets.items():
-            target.copy_(values[name])
+            target.copy_(values[name].reshape(target.shape))
         return results
 
 

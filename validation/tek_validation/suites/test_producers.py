@@ -6,6 +6,7 @@ import pytest
 from tek_kernels import host
 from tek_kernels.activation import ACTIVATIONS, Activation
 from tek_kernels.dropout import DROPOUT, Dropout
+from tek_kernels.hardware import ARCHITECTURES
 from tek_kernels.norm import NORM, NORM_GRADIENT, Norm, Normalize, NormGradient
 from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.spec import QuantSpec
@@ -14,9 +15,10 @@ from tek_validation.parity.casts import expect_column_sums, values_of
 from tek_validation.parity.catalogue import DEFAULT_SPECS, case, nvfp4
 from tek_validation.parity.compare import expect_identical, relative_error
 from tek_validation.parity.producers import Maker, norm_model, normal
+from tek_validation.suites.test_compile import LOCAL, expect_builds
 
 #: JAX has no layer that uses these ops.
-pytestmark = pytest.mark.parametrize("target", ["interpreter", "pytorch"], indirect=True)
+targets = pytest.mark.parametrize("target", ["interpreter", "pytorch"], indirect=True)
 
 RMS, LAYER = Norm(rms=True), Norm(zero_centered=True, eps=0.01)
 SWIGLU, GELU = Activation("swiglu"), Activation("gelu")
@@ -61,6 +63,7 @@ ACTIVATION_CASES = [
 
 
 @pytest.mark.parametrize("maker, dtype", ACTIVATION_CASES)
+@targets
 def test_activation(target, maker, dtype, evidence):
     expect_plain(evidence, target, maker, 37, 128 if dtype == "bfloat16" else 139, dtype, dtype * maker.backward)
 
@@ -76,6 +79,7 @@ NORM_CASES = [
 
 
 @pytest.mark.parametrize("norm, dtype, cols", NORM_CASES)
+@targets
 def test_norm(target, norm, dtype, cols, evidence):
     rows = 2_500_000 // cols if target.arch else 37 if cols < 1024 else 3
     expect_plain(evidence, target, Maker(norm), min(rows, 20_000), cols, dtype)
@@ -111,6 +115,7 @@ FUSED = [
 
 
 @pytest.mark.parametrize("maker, spec, cols", FUSED)
+@targets
 def test_fused_cast(target, maker, spec, cols, evidence):
     """Bit for bit the cast of the plain result. Delayed scaling casts FP32 values, which FP32 inputs let us see."""
     inputs, state = maker.inputs(300 if target.arch else 135, cols, "bfloat16"), samples.cast_state(spec)
@@ -136,6 +141,7 @@ def test_fused_cast(target, maker, spec, cols, evidence):
 @pytest.mark.full
 @pytest.mark.parametrize("maker", MAKERS[:4], ids=lambda maker: maker.label)
 @pytest.mark.parametrize("rows", [0, 1])
+@targets
 def test_few_rows_and_both_forms(target, maker, rows, evidence):
     spec, inputs = QuantSpec("current"), maker.inputs(rows, 256, "bfloat16")
     got = target.run(maker.op, maker.options(Output(Quantize(spec))), **inputs)
@@ -147,6 +153,7 @@ def test_few_rows_and_both_forms(target, maker, rows, evidence):
 @pytest.mark.parametrize(
     "dtype, cols", [case("bfloat16", "bfloat16", 256), case("float32", "float32", 139, quick=False)]
 )
+@targets
 def test_dropout(target, dtype, cols, evidence):
     inputs = {"x": normal((70, cols), dtype, 0), "seed": samples.SEED, "residual": normal((70, cols), dtype, 1)}
     got, want = (run(DROPOUT, Dropout(0.3), **inputs) for run in (target.run, host.run_reference))
@@ -154,3 +161,65 @@ def test_dropout(target, dtype, cols, evidence):
     ones = host.run_reference(DROPOUT, Dropout(0.3), x=np.ones((70, cols), np.float32), seed=samples.SEED)["out"]
     evidence.error("share dropped", abs((ones == 0).mean() - 0.3), 5 * (0.3 * 0.7 / ones.size) ** 0.5)
     evidence.error("gain", abs(ones.max() * 0.7 - 1), 2**-15)
+
+
+def gradient_inputs(norm, inputs):
+    stats = host.run_reference(NORM, Normalize(norm), **inputs)["stats"]
+    x = inputs["x"]
+    return {"x": x, "grad": normal(x.shape, x.dtype.name, 5), "gamma": inputs["gamma"], "stats": stats, "residual": x}
+
+
+@pytest.mark.full
+@pytest.mark.gpu
+@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+def test_beyond_32_bit_offsets(frontend, evidence):
+    """A prime number of distinct rows, over and over. The last rows must equal those of a small matrix."""
+    frontend.require_gpu()
+    cols, period, spec = 4096, 131, QuantSpec("delayed")
+    index, state = np.arange(2**31 // cols + 256, dtype=np.int32) % period, samples.cast_state(spec)
+    runs = [(NORM_GRADIENT, NormGradient(LAYER), gradient_inputs(LAYER, Maker(LAYER).inputs(period, cols, "bfloat16")))]
+    for maker in (Maker(LAYER), Maker(GELU), Maker(SWIGLU, True)):
+        inputs = maker.inputs(period, cols // (1 + maker.backward), "bfloat16")
+        runs += [(maker.op, maker.options(Output(Quantize(spec))), inputs | state)]
+    runs += [(NORM, Normalize(RMS), Maker(RMS).inputs(period, cols, "bfloat16"))]
+
+    def last_rows(op, options, inputs, rows):
+        arrays, rows = {name: frontend.put(x) for name, x in inputs.items()}, frontend.put(rows)
+        arrays |= {name: x[:, rows] if name == "stats" else x[rows] for name, x in arrays.items() if x.ndim == 2}
+        results = frontend.launch(op, options, **arrays).items()
+        ends = {name: x[:, -128:] if name in ("stats", "col_data") else x[-128:] for name, x in results if x.ndim == 2}
+        return {name: frontend.get(x) for name, x in ends.items()}
+
+    try:
+        for op, options, inputs in runs:
+            got, want = (last_rows(op, options, inputs, rows) for rows in (index, index[-128:]))
+            expect_identical(evidence, f"{op.name} {options.label}", got, want)
+        x = frontend.put(np.ones((1, cols), "bfloat16"))[frontend.put(index * 0)]
+        last = frontend.get(
+            frontend.launch(DROPOUT, Dropout(0.5), x=x, seed=frontend.put(samples.SEED), residual=x)["out"][-1]
+        )
+        assert np.unique(last).tolist() == [1, 3], "dropout left its last row unwritten"
+    finally:
+        frontend.release_memory()
+
+
+@pytest.mark.parametrize(
+    "arch, spec",
+    [
+        case(f"sm_{arch}-{spec.label if spec else 'plain'}", arch, spec, quick=arch == LOCAL and not spec)
+        for arch in ARCHITECTURES
+        for spec in (None, *(spec for spec in DEFAULT_SPECS if not spec.square and spec.fmt != "e5m2"))
+    ],
+)
+def test_builds(arch, spec, evidence):
+    output, state = (Output(Quantize(spec), False), samples.cast_state(spec)) if spec else (Output(), {})
+    for maker in (Maker(RMS), Maker(SWIGLU), Maker(SWIGLU, True)):
+        inputs = maker.inputs(2, 4096, "bfloat16")
+        expect_builds(evidence, arch, maker.op, maker.options(output), host.describe(inputs | state))
+    if not spec:
+        inputs = host.describe(
+            gradient_inputs(LAYER, Maker(LAYER).inputs(2, 4096, "bfloat16")) | {"seed": samples.SEED}
+        )
+        expect_builds(evidence, arch, DROPOUT, Dropout(0.1), {name: inputs[name] for name in ("x", "seed", "residual")})
+        del inputs["seed"]
+        expect_builds(evidence, arch, NORM_GRADIENT, NormGradient(LAYER), inputs)

@@ -23,7 +23,9 @@ _CLAMP_PARAMETERS = ("limit", "alpha", "glu_linear_offset")
 
 def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation:
     if parameters is not None and (not isinstance(parameters, Mapping) or set(parameters) - set(_CLAMP_PARAMETERS)):
-        raise ValueError(f"activation_params is {parameters!r}; accepted: None or a dict of {', '.join(_CLAMP_PARAMETERS)}")
+        raise ValueError(
+            f"activation_params is {parameters!r}; accepted: None or a dict of {', '.join(_CLAMP_PARAMETERS)}"
+        )
     return Activation(name, **(parameters or {}))
 
 

@@ -22,7 +22,7 @@ from tek_validation.suites.test_huge import SPECS
 def test_the_quick_casts_use_every_tile_and_option():
     specs = [cast.spec for cast in catalogue.QUICK_CASTS]
     kinds = {*map(cast_kind, specs), *(amax_kind(spec, col=True) for spec in specs if spec.measured), "dequantize"}
-    assert all(kinds == table.keys() for table in TILES.values())
+    assert all(kinds | {"plain"} == {name.split()[-1] for name in table} for table in TILES.values())
     assert {cast.dtype for cast in catalogue.QUICK_CASTS} == FLOAT_MAX.keys()
     for option in fields(QuantSpec):
         among = catalogue.every_spec() if option.name == "signs" else specs
