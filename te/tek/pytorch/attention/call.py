@@ -59,8 +59,8 @@ class Call:
             self.packing = packing_of(operands, self.inputs, longest_q, longest_kv)
             self.sequences = self.packing[0]
         elif "padding" in mask_type:
-            if offsets[0] is not None and (offsets[1] is not None or mask is None):
-                self.inputs = offsets_of(operands, (offsets[0], offsets[0] if offsets[1] is None else offsets[1]))
+            if offsets[0] is not None and offsets[1] is not None:
+                self.inputs = offsets_of(operands, offsets[:2])
             else:
                 self.inputs, self.hidden_queries = padding_of(operands, mask)
         beside_causal = mask is not None and mask_type.startswith("causal") and self.sequences is None

@@ -153,12 +153,18 @@ def frontend_forward(problem: Problem) -> ForwardPass:
     return forward
 
 
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 def frontend_backward(problem: Problem) -> BackwardPass:
     spec = _spec(problem, backward=True)
-    graph, extras = graphs.backward(spec), _Extras(spec)
+    graph, extras, strides = graphs.backward(spec), _Extras(spec), problem.operands.strides
     new_dq, new_dk, new_dv = (allocator(tuple(shape), spec.dtype, spec.device) for shape in problem.operands.shapes)
 
     def backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, inputs: Inputs) -> Gradients:
+        if (q.stride(), k.stride(), v.stride()) != strides:  # offloading hands saved views back as dense copies
+            q, k, v = map(_with_strides, (q, k, v), strides)
         dq, dk, dv = new_dq(), new_dk(), new_dv()
         tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dense(dout), "dq": dq, "dk": dk, "dv": dv}
         if inputs:

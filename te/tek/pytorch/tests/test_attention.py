@@ -125,6 +125,13 @@ def test_recomputing_gives_the_same_gradients(device, reentrant):
     assert_close(*grads)
 
 
+def test_saved_views_may_come_back_dense(device):
+    x = [VIEWS["sliced"](y) for y in operands(device, dtype=torch.bfloat16)]
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda y: y):
+        out = attention()(*x)
+    assert_close(results(out, x), results(attention()(*x), x))
+
+
 def test_torch_autocast_sets_the_type(device):
     x = operands(device)
     with torch.autocast(device.type, torch.bfloat16):
