@@ -67,7 +67,8 @@ def plan_amax(options: Quantize, inputs: Mapping[str, Array], arch: int) -> Plan
 
 def state_arrays(options: Quantize, x: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """What a cast of x takes besides x."""
-    spec, expected = options.spec, {}
+    spec = options.spec
+    expected: dict[str, Array] = {}
     if spec.scaling == "delayed":
         expected |= {"scale": _SCALAR, "amax": _SCALAR}
     if spec.measured and "amax" in inputs:

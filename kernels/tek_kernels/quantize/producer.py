@@ -86,14 +86,14 @@ def plan_output(
 ) -> Plan:
     """The launches that make an output. With `measured`, the caller's own earlier launch fills the scratch `amax`."""
     options, matrix = output.quantize, producer.matrix
-    spec = options.spec if options else None
+    spec, (rows, cols) = options.spec if options else None, matrix.shape
     cap = overflow_cap(spec, matrix.dtype) if spec else 0.0
     outputs = {"out": matrix} if output.plain else {}
     scratch: dict[str, Array] = {}
     launches = []
     if options:
         for side in options.sides:
-            outputs |= {f"{side}_{k}": array for k, array in copy_arrays(options.spec, *matrix.shape, side).items()}
+            outputs |= {f"{side}_{k}": array for k, array in copy_arrays(options.spec, rows, cols, side).items()}
         if options.spec.measured and "amax" not in inputs:
             scratch = amax_arrays(options, matrix)
         if scratch and not measured:
@@ -108,8 +108,8 @@ def plan_output(
     store, parts = _launch(producer, Pass(spec, False, output.rounded, cap), tile, pointers, arch)
     launches.append(store)
     if output.dbias:
-        scratch["dbias_parts"], outputs["dbias"] = parts, Array(matrix.shape[1:], output.dbias)
-        launches.append(column_sum(parts, matrix.shape[1], arch))
+        scratch["dbias_parts"], outputs["dbias"] = parts, Array((cols,), output.dbias)
+        launches.append(column_sum(parts, cols, arch))
     return Plan(inputs, outputs, tuple(launches), scratch, zeroed, updated)
 
 

@@ -58,7 +58,7 @@ class Source:
 def producer(
     source: Source, kind: _Kind | None, row: bool, col: bool, plain: bool, dbias: torch.dtype | None
 ) -> Callable[..., list[Tensor]]:
-    output = Output(kind and Quantize(kind.spec, row, col), plain, dtype_name(dbias) if dbias else "")
+    output = Output(Quantize(kind.spec, row, col) if kind else None, plain, dtype_name(dbias) if dbias else "")
     inputs = {**source.inputs, **(_state_arrays(kind.spec) if kind else {})}
     results = output.results + source.extra
     return Program(source.op, source.options(output), inputs, source.device, results, source.shapes).call

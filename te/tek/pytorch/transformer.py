@@ -109,6 +109,11 @@ class TransformerLayer(Block):
             "device": device,
         }
         attention: dict[str, Any] = {
+            "hidden_size": hidden_size,
+            "num_attention_heads": num_attention_heads,
+            "kv_channels": kv_channels,
+            "attention_dropout": attention_dropout,
+            "layernorm_epsilon": layernorm_epsilon,
             "layer_number": layer_number,
             "num_gqa_groups": num_gqa_groups,
             "fuse_qkv_params": fuse_qkv_params,
@@ -122,9 +127,8 @@ class TransformerLayer(Block):
         }
 
         def attend(child: str, mask: str, window: Any, corner: bool | None, **options: Any) -> MultiheadAttention:
-            sizes = hidden_size, num_attention_heads, kv_channels, attention_dropout, layernorm_epsilon
             options |= {"attn_mask_type": mask, "window_size": window, "bottom_right_diagonal": corner}
-            return MultiheadAttention(*sizes, **common, **attention, **options, name=name and f"{name}.{child}")
+            return MultiheadAttention(**common, **attention, **options, name=name and f"{name}.{child}")
 
         masks = self_attn_mask_type, window_size, bottom_right_diagonal
         self.self_attention = attend("self_attention", *masks, input_layernorm=not output_layernorm)
@@ -226,7 +230,7 @@ class TransformerLayer(Block):
             raise ValueError("encoder_output is None; accepted in a decoder: a tensor")
         if (mixed := checks.autocast_type(x)) and x.is_floating_point():
             x = x.to(mixed)
-        common = {
+        common: dict[str, Any] = {
             "core_attention_bias_type": core_attention_bias_type,
             "core_attention_bias": core_attention_bias,
             "alibi_slopes": alibi_slopes,

@@ -1,4 +1,4 @@
-"""The norms, `LayerNormLinear` and `LayerNormMLP`. The parity suite compares their numbers with an independent model."""
+"""The norms, `LayerNormLinear` and `LayerNormMLP`. The parity suite compares them with an independent model."""
 
 import copy
 import functools
