@@ -22,6 +22,7 @@ from tek_kernels.norm import NORM, Norm, Normalize
 from tek_kernels.plan import Array, Op, Plan
 from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
 from tek_kernels.quantize.options import Output
+from tek_kernels.rope import ROPE_MERGE_CAST, MergeCast, Rope
 from tek_kernels.tiles import Tile
 from tek_perf.casts import MATRIX, SPECS, state_for
 from tek_validation.processes import usable_cores
@@ -58,47 +59,60 @@ SEARCHES = {
 }
 
 
-#: The kernels that compute what they cast: the op, its options but the output, and its other inputs.
-_HALF, _GAMMA = Array((MATRIX.shape[0], MATRIX.shape[1] // 2), MATRIX.dtype), Array(MATRIX.shape[1:], MATRIX.dtype)
+_ROWS, _COLS = MATRIX.shape
+_HEADS = {name: Array((2, _ROWS // 2, count, 128), MATRIX.dtype) for name, count in (("q", 48), ("k", 8), ("v", 8))}
+_ANGLES = dict.fromkeys(("q_freqs", "k_freqs"), Array((_ROWS // 2, 128), "float32"))
+#: The kernels that compute what they cast: the op, its options but the output, and its inputs.
 PRODUCERS: dict[str, tuple[Op, Any, dict[str, Array]]] = {
-    "": (ACTIVATION, Activate(Activation("gelu")), {}),
-    "gated": (ACTIVATION, Activate(Activation("swiglu")), {}),
-    "gradient": (ACTIVATION, Activate(Activation("gelu")), {"grad": MATRIX}),
-    "gated-gradient": (ACTIVATION, Activate(Activation("swiglu")), {"grad": _HALF}),
-    "norm": (NORM, Normalize(Norm(rms=True)), {"gamma": _GAMMA}),
+    "": (ACTIVATION, Activate(Activation("gelu")), {"x": MATRIX}),
+    "gated": (ACTIVATION, Activate(Activation("swiglu")), {"x": MATRIX}),
+    "gradient": (ACTIVATION, Activate(Activation("gelu")), {"x": MATRIX, "grad": MATRIX}),
+    "gated-gradient": (
+        ACTIVATION,
+        Activate(Activation("swiglu")),
+        {"x": MATRIX, "grad": Array((_ROWS, _COLS // 2), MATRIX.dtype)},
+    ),
+    "norm": (NORM, Normalize(Norm(rms=True)), {"x": MATRIX, "gamma": Array((_COLS,), MATRIX.dtype)}),
+    "rope": (ROPE_MERGE_CAST, MergeCast(Rope(48, 128, 8, tensor_format="bshd"), Output()), _HEADS | _ANGLES),
 }
+
+
+def _prefetches(producer: str, ahead: int, shipped: int) -> list[tuple[int, bool]]:
+    """`Tile.ahead` and `Tile.late`. A producer reads more for each tile, so it needs less distance."""
+    distances = sorted({ahead // 2, shipped} - {0}) if producer else [ahead]
+    lates = (False, True) if producer and PRODUCERS[producer][0] is ACTIVATION else (False,)
+    return [(0, False), *itertools.product(distances, lates)]
 
 
 def candidates(kind: str) -> Iterator[Tile]:
     """A thread loads 8 or 16 elements of a row at a time, which sets the runs of rows that it can hold."""
-    producer, _, kind = kind.rpartition(" ")
+    shipped, (producer, _, kind) = tiles.tile_for(kind, 90), kind.rpartition(" ")
     search = SEARCHES[kind]
-    if producer and search.rows != (128,):  # it reads more for each element, so smaller tiles may pay
+    if producer and search.rows != (128,):  # smaller tiles may pay, but a 128-block cannot be split
         search = search._replace(rows=(search.rows[0] // 2, *search.rows), loads=(search.loads[0] // 2, *search.loads))
     for rows, cols, load in itertools.product(search.rows, search.cols, search.loads):
         if 1 <= (warps := rows * cols // (32 * load)) <= 16:
             runs = [1] if kind in ("amax", "dequantize", "plain") else sorted({1, load // 16, load // 8})
-            ahead = _PREFETCHED // (rows * cols) if search.op is QUANTIZE else 0
-            aheads = sorted({0, ahead // 2 if producer else 0, ahead})
-            yield from (Tile(rows, cols, warps, *rest) for rest in itertools.product(runs, aheads))
+            prefetches = _prefetches(producer, _PREFETCHED // (rows * cols), shipped.ahead)
+            for run, prefetch in itertools.product(runs, prefetches if search.op is QUANTIZE else prefetches[:1]):
+                yield Tile(rows, cols, warps, run, *prefetch)
 
 
 def problem(kind: str) -> tuple[Op, Any, dict[str, Array]]:
     """A cast is given its amax, so that as little else as possible is timed."""
     producer, _, kind = kind.rpartition(" ")
     op, spec = SEARCHES[kind].op, SPECS.get(SEARCHES[kind].spec)
-    inputs = {"x": MATRIX}
+    state: dict[str, Array] = {}
     if spec:
         if op is DEQUANTIZE:
-            rows, cols = MATRIX.shape
-            return op, Dequantize(spec, "bfloat16", outer=False), copy_arrays(spec, rows, cols, "row")
+            return op, Dequantize(spec, "bfloat16", outer=False), copy_arrays(spec, _ROWS, _COLS, "row")
         if op is QUANTIZE:
-            inputs |= host.describe(state_for(spec))
-            inputs |= AMAX.plan(Quantize(spec), {"x": MATRIX}, 0).outputs if spec.measured else {}
+            state |= host.describe(state_for(spec))
+            state |= AMAX.plan(Quantize(spec), {"x": MATRIX}, 0).outputs if spec.measured else {}
         if not producer:
-            return op, Quantize(spec), inputs
-    op, options, more = PRODUCERS[producer]
-    return op, replace(options, output=Output(Quantize(spec), plain=False) if spec else Output()), inputs | more
+            return op, Quantize(spec), {"x": MATRIX} | state
+    op, options, inputs = PRODUCERS[producer]
+    return op, replace(options, output=Output(Quantize(spec), plain=False) if spec else Output()), inputs | state
 
 
 def launch_of(kind: str, plan: Plan) -> int:
@@ -135,7 +149,9 @@ def _arguments(kind: str) -> list[Any]:
         if op is DEQUANTIZE:
             copy = run(QUANTIZE, Quantize(spec, col=False), **arrays)
             arrays = {name.removeprefix("row_"): value for name, value in copy.items()}
-    return [arrays[name] if name in arrays else normal(*array.shape) for name, array in inputs.items()]
+    others = {name: array for name, array in inputs.items() if name not in arrays}
+    arrays |= {name: normal(*array.shape).to(getattr(torch, array.dtype)) for name, array in others.items()}
+    return [arrays[name] for name in inputs]
 
 
 def measure(kind: str, tried: list[Tile], arch: int) -> dict[Tile, float]:

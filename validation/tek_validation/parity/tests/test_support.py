@@ -35,7 +35,10 @@ def test_the_forms_cover_every_pair():
 
 
 def test_every_recording_is_checked():
-    assert {path.stem for path in recordings.FOLDER.glob("*.safetensors")} == {*recordings.CASTS, *recordings.LAYERS}
+    """Any file that is not a listed cast or `Linear` is taken for a call, and must be one."""
+    files = {path.stem for path in recordings.FOLDER.glob("*.safetensors")}
+    assert files == {*recordings.CASTS, *recordings.LAYERS, *recordings.CALLS}
+    assert all(recordings.recorded_call(name).folder("want") for name in recordings.CALLS)
 
 
 def test_identical_means_the_same_bits_but_for_nan():
