@@ -156,11 +156,7 @@ class Graph:
         return given
 
     def build(self) -> "Graph":
-        cudnn = frontend()[0]
-        try:
-            self.graph.build([cudnn.heur_mode.A])
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-            raise Unsupported(str(error).strip().partition("\n")[0]) from error
+        self.graph.build([frontend()[0].heur_mode.A])
         self._workspace = allocator((max(self.graph.get_workspace_size(), 16),), torch.uint8, self.spec.device)
         return self
 
@@ -189,8 +185,8 @@ def _kept(make: Callable[..., Graph]) -> Callable[..., Graph]:
         try:
             with torch.cuda.device(spec.device):
                 return make(spec, *more).build()
-        except Unsupported as error:
-            return str(error)
+        except Exception as error:  # releases differ in what they raise, and in the arguments that they know
+            return str(error).strip().partition("\n")[0] or type(error).__name__
 
     @functools.wraps(make)
     def graph(spec: Spec, *more: Any) -> Graph:
