@@ -44,9 +44,9 @@ _HOPPER = {
     "gated-gradient tensor": Tile(64, 64, 4, 4, 64),
     "gated-gradient block": Tile(128, 128, 8, 8, 66, True),
     "gated-gradient mx": Tile(32, 64, 2, 4),
-    "rope amax": Tile(32, 256, 8),
+    "rope amax": Tile(16, 256, 4),
     "rope tensor": Tile(32, 128, 4, 2),
-    "rope block": Tile(128, 128, 8, 8),
+    "rope block": Tile(128, 128, 8, 4),
     "rope mx": Tile(64, 128, 4, 8),
 }
 

@@ -133,7 +133,7 @@ def plan_merge_cast(options: MergeCast, inputs: Mapping[str, Array], arch: int) 
     runs = (size for name in "QKV" for size in (constants[name].width, constants[name].rotary // 2))
     producer = Producer(
         "tek_kernels.rope.producer:rope_merge_cast_kernel",
-        "gated",  # like a gated activation, it reads several values for each that it makes
+        "rope",
         matrix,
         tuple(reads),
         sizes={"tokens": matrix.shape[0], **_numbering(rope, lead, inputs)},
