@@ -91,8 +91,6 @@ class Build:
     folded: bool  # the scale is positive, and is multiplied in as the row's maximum is subtracted
     steps: tuple[Step, ...]
     back_steps: tuple[Step, ...]
-    stages: int = 0
-    mode: int = 0
 
 
 def parts_of(size: int) -> tuple[int, ...]:

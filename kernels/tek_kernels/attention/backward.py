@@ -158,10 +158,7 @@ def attention_dkdv_kernel(
     dv: tl.tuple,
     B: tl.constexpr,
 ) -> None:
-    """dk = scale dSᵀ·Q and dv = Pᵀ·dout for a tile of one head's keys, over all the query heads that share it.
-
-    Either may be None, and the compiler then drops what only it needs.
-    """
+    """dk = scale dSᵀ·Q and dv = Pᵀ·dout for a tile of one head's keys, over all the query heads that share it."""
     sequence, kv_head, first = locate(call.keys, call.batch, B.columns, False)
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= keys[2]:
@@ -206,11 +203,9 @@ def attention_dkdv_kernel(
                 tl.where(member + 1 == group, 0, member + 1),
                 tl.where(member + 1 == group, index - 1, index),
             )
-    if dk is not None:
-        target = heads.view_of(dk, sequence, kv_head, keys, B.qk_size)
-        heads.store(target, first, keys[2], dk_total, call.scale, B.qk_size, B)
-    if dv is not None:
-        heads.store(heads.view_of(dv, sequence, kv_head, keys, B.v_size), first, keys[2], dv_total, 1.0, B.v_size, B)
+    target = heads.view_of(dk, sequence, kv_head, keys, B.qk_size)
+    heads.store(target, first, keys[2], dk_total, call.scale, B.qk_size, B)
+    heads.store(heads.view_of(dv, sequence, kv_head, keys, B.v_size), first, keys[2], dv_total, 1.0, B.v_size, B)
 
 
 @triton.jit

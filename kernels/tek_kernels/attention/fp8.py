@@ -9,7 +9,7 @@ import triton.language as tl
 from tek_kernels.attention import heads
 from tek_kernels.attention.heads import part_count, part_start, part_width
 from tek_kernels.attention.places import granule_of, locate, span_of
-from tek_kernels.pieces.numbers import encode_fp8, widen
+from tek_kernels.pieces.numbers import encode_fp8, widen_once
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _quantize(
         tl.store(codes.scales + granule, step)
         encoded = ()
         for i in tl.static_range(len(tile)):
-            encoded += (encode_fp8(widen(tile[i], B.arch) * factor, "e4m3", B.arch),)
+            encoded += (encode_fp8(widen_once(tile[i], B.arch) * factor, "e4m3", B.arch),)
         if TRANSPOSED:
             for i in tl.static_range(len(tile)):
                 row = granule * part_start(SIZE) + part_start(SIZE, i) + tl.arange(0, part_width(SIZE, i))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tek_kernels.attention import arguments
-from tek_kernels.pieces.numbers import bits, decode_fp8, encode_fp8, from_bits, narrow, widen
+from tek_kernels.pieces.numbers import amax, bits, decode_fp8, encode_fp8, from_bits, narrow, widen
 
 LEAST_EXPONENT = tl.constexpr(arguments.LEAST_EXPONENT)
 _parts_of, _stride_unit = map(triton.constexpr_function, (arguments.parts_of, arguments.stride_unit))
@@ -165,10 +165,10 @@ def accumulate(total: tl.tuple, weights: tl.tensor, x: tl.tuple, B: tl.constexpr
 @triton.jit
 def row_amax(tile: tl.tuple, B: tl.constexpr) -> tl.tensor:
     """NaN if there is one."""
-    largest = tl.max(bits(widen(tile[0], B.arch)) & 0x7FFFFFFF, 1)
+    largest = bits(amax(widen(tile[0], B.arch), 1, B.arch))
     if len(tile) > 1:
-        largest = tl.maximum(largest, tl.max(bits(widen(tile[1], B.arch)) & 0x7FFFFFFF, 1))
-    return from_bits(largest)
+        largest = tl.maximum(largest, bits(amax(widen(tile[1], B.arch), 1, B.arch)))
+    return from_bits(tl.max(largest & 0x7FFFFFFF, 1))
 
 
 @triton.jit

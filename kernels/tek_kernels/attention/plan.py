@@ -30,7 +30,7 @@ class _Planner:
         for name, strides in self.views.items():
             if not reads_in_place(name, inputs[name], strides, 0):
                 raise ValueError(f"attention: {name} has strides {strides}; accepted: dense, aligned rows")
-        self.tiles = tiles.tiles_for(problem, options.fp8, arch)
+        self.tiles = tiles.tiles_for(problem, options, arch)
         self.outputs: dict[str, Array] = {}
         self.scratch: dict[str, Array] = {}
         self.launches: list[Launch] = []
@@ -133,14 +133,7 @@ class _Planner:
             kind: {name: x for name, x in values.items() if name in used} for kind, values in self.numbers.items()
         }
         numbers["constants"] |= {key: x for key, x in arguments.items() if isinstance(x, bool)}
-        numbers["constants"]["B"] = replace(
-            self.build,
-            rows=tile.rows,
-            columns=tile.columns,
-            tma=self.build.tma and tile.tma,
-            stages=tile.stages,
-            mode=tile.hopper,
-        )
+        numbers["constants"]["B"] = replace(self.build, rows=tile.rows, columns=tile.columns)
         arrays = [name for name in (*self.inputs, *self.outputs, *self.scratch) if name in used]
         launch = Launch(
             f"tek_kernels.attention.{kernel}",
@@ -211,15 +204,7 @@ def plan_forward(options: Attention, inputs: Mapping[str, Array], arch: int) -> 
     codes = planner.quantize(problem.kv, "k", "v", transposed=True)
     writes = "out", "lse", "row_max", "q_rounded"
     grid, arrays = planner.tile_count(problem.q, tile.rows), planner.arrays("q", "k", "v", *writes)
-    planner.launch(
-        "hopper:attention_hopper_kernel" if tile.hopper else "forward:attention_forward_kernel",
-        tile,
-        grid,
-        writes,
-        call=planner.call,
-        **arrays,
-        **codes,
-    )
+    planner.launch("forward:attention_forward_kernel", tile, grid, writes, call=planner.call, **arrays, **codes)
     return planner.plan()
 
 
@@ -235,10 +220,9 @@ def plan_backward(options: Attention, inputs: Mapping[str, Array], arch: int) ->
     own = planner.arrays("out", "lse", "dq", "dsink") | planner.quantize(problem.kv, "k", "v")
     grid = planner.tile_count(problem.q, tiles.dq.rows)
     planner.launch("backward:attention_dq_kernel", tiles.dq, grid, ("dq", "stats", "dsink"), **shared, **own)
-    codes = planner.quantize(problem.q, "q", "dout")
-    for tile, names in [(tiles.dkdv, ("dk",)), (tiles.dv, ("dv",))] if tiles.dv else [(tiles.dkdv, ("dk", "dv"))]:
-        grid, own = planner.tile_count(problem.kv, tile.columns), planner.arrays(*names) | codes
-        planner.launch("backward:attention_dkdv_kernel", tile, grid, names, **shared, **own)
+    own = planner.arrays("dk", "dv") | planner.quantize(problem.q, "q", "dout")
+    grid = planner.tile_count(problem.kv, tiles.dkdv.columns)
+    planner.launch("backward:attention_dkdv_kernel", tiles.dkdv, grid, ("dk", "dv"), **shared, **own)
     if options.bias_grad:
         _plan_dbias(planner, shared)
     return planner.plan()

@@ -138,7 +138,7 @@ def _evaluate(
 
 
 @triton.jit
-def on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def _on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Whether some of the tile that starts here is hidden."""
     rows, columns, low, high = band
     last_row, last_column = row + (ROWS - 1), column + (COLUMNS - 1)
@@ -146,7 +146,7 @@ def on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexp
 
 
 @triton.jit
-def masked(scores: tl.tensor, row: tl.tensor, column: tl.tensor, band: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
+def _masked(scores: tl.tensor, row: tl.tensor, column: tl.tensor, band: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
     rows, columns, low, high = band
     if FLIPPED:
         index, least, most = row, column - high, tl.where(column < columns, tl.minimum(column - low, rows - 1), -1)
@@ -171,9 +171,9 @@ def scores_of(
     scores = product if B.folded else product * scale
     if len(B.steps) > 0:
         scores = _evaluate(scores, scores, call, place, band, FLIPPED, False, B)
-    if on_edge(place[2], place[3], band, B.rows, B.columns):
+    if _on_edge(place[2], place[3], band, B.rows, B.columns):
         row, column = _indices(place, FLIPPED, B)
-        scores = masked(scores, row, column, band, FLIPPED)
+        scores = _masked(scores, row, column, band, FLIPPED)
     return scores
 
 
@@ -197,19 +197,25 @@ def weights_of(
 
 @triton.jit
 def kept_of(call: tl.tuple, place: tl.tuple, FLIPPED: tl.constexpr, B: tl.constexpr) -> tl.tensor:
-    """1 where dropout keeps a probability, else 0. One Philox call serves eight keys, with 16 bits for each."""
-    zero = tl.full((B.rows, B.columns // 8), 0, tl.uint32)
-    row = (place[2] + tl.arange(0, B.rows)).to(tl.uint32)[:, None]
-    eighth = (place[3] // 8 + tl.arange(0, B.columns // 8)).to(tl.uint32)[None, :]
-    key0, key1 = tl.load(call.seed).to(tl.uint32, bitcast=True), tl.load(call.seed + 1).to(tl.uint32, bitcast=True)
-    words = tl.philox_impl(
-        zero + eighth, zero + row, zero + place[1].to(tl.uint32), zero + place[0].to(tl.uint32), key0, key1
-    )
-    flags = zero
+    """Where dropout keeps a probability. One Philox call serves eight keys, with 16 bits for each."""
+    row, run = place[2] + tl.arange(0, B.rows), place[3] // 16 + tl.arange(0, B.columns // 16)
+    row, run = (row[None, None, :], run[None, :, None]) if FLIPPED else (row[None, :, None], run[None, None, :])
+    half = tl.arange(0, 2)[:, None, None]
+    zero = ((row + run + half) * 0).to(tl.uint32)
+    key = tl.load(call.seed).to(tl.uint32, bitcast=True), tl.load(call.seed + 1).to(tl.uint32, bitcast=True)
+    counter = (2 * run + half).to(tl.uint32), row.to(tl.uint32), place[1].to(tl.uint32), place[0].to(tl.uint32)
+    words = tl.philox_impl(zero + counter[0], zero + counter[1], zero + counter[2], zero + counter[3], key[0], key[1])
+    flags = zero.to(tl.int32)
     for i in tl.static_range(8):
-        flags |= (((words[i // 2] >> (i % 2 * 16)) & 0xFFFF).to(tl.int32) >= call.threshold).to(tl.uint32) << i
-    kept = tl.reshape((flags[:, :, None] >> tl.arange(0, 8).to(tl.uint32)) & 1, (B.rows, B.columns)).to(tl.int8)
-    return (tl.trans(kept) if FLIPPED else kept).to(tl.float32)
+        flags |= tl.where(((words[i // 2] >> (i % 2 * 16)) & 0xFFFF).to(tl.int32) >= call.threshold, 1 << i, 0)
+    # Triton moves no layout across this sum. Otherwise every thread that needs a flag would compute it afresh.
+    flags = tl.sum(flags << (8 * half), 0)
+    bit = 1 << tl.arange(0, 16)
+    if FLIPPED:
+        kept = tl.reshape(flags[:, None, :] & bit[None, :, None], (B.columns, B.rows))
+    else:
+        kept = tl.reshape(flags[:, :, None] & bit[None, None, :], (B.rows, B.columns))
+    return kept != 0
 
 
 @triton.jit
@@ -230,7 +236,7 @@ def gradients_of(
     p = weights_of(scores, scale, level, 0, B)
     dropped = p
     if call.seed is not None:
-        kept = kept_of(call, place, FLIPPED, B) * call.boost
+        kept = tl.where(kept_of(call, place, FLIPPED, B), call.boost, 0.0)
         dropped, dp = p * kept, dp * kept
     ds = p * (dp - delta)
     if len(B.back_steps) > 0:
