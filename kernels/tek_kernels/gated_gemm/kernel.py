@@ -14,24 +14,35 @@ def plain_gemm_kernel(
     a_scale: tl.tensor,
     b_scale: tl.tensor,
     x: tl.tensor,
+    grad: tl.tensor,
     rows: tl.int32,
     cols: tl.int32,
     depth: tl.int32,
-    A_FMT: tl.constexpr,
-    B_FMT: tl.constexpr,
-    TILE: tl.constexpr,
+    stored_rows: tl.int32,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    BACKWARD: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """One tile of x = A·Bᵀ, which is 2·`cols` wide. Every FP8 value is exact in FP16."""
-    row0, col0 = tl.program_id(0) // (2 * cols // TILE) * TILE, tl.program_id(0) % (2 * cols // TILE) * TILE
-    row, col = row0 + tl.arange(0, TILE), col0 + tl.arange(0, TILE)
-    total = tl.zeros((TILE, TILE), tl.float32)
+    """A 128 by 128 tile of A·Bᵀ, which is x or, backward, grad. Every FP8 value is exact in FP16."""
+    out, width = grad if BACKWARD else x, cols if BACKWARD else 2 * cols
+    row0, block = tl.program_id(0) // (width // 128) * 128, tl.program_id(0) % (width // 128)
+    row, col = row0 + tl.arange(0, 128), block * 128 + tl.arange(0, 128)
+    total = tl.zeros((128, 128), tl.float32)
     done = 0
     while done < depth:
         k = done + tl.arange(0, 64)
         a = tl.load(a_data + offsets(row, k, depth), mask=(row < rows)[:, None] & (k < depth)[None, :], other=0)
         b = tl.load(b_data + offsets(col, k, depth), mask=(k < depth)[None, :], other=0)
-        total = tl.dot(decode_fp8(a, A_FMT, ARCH).to(tl.float16), decode_fp8(b, B_FMT, ARCH).to(tl.float16).T, total)
+        part = tl.dot(
+            decode_fp8(a, tl.constexpr(A.fmt), ARCH).to(tl.float16),
+            decode_fp8(b, tl.constexpr(B.fmt), ARCH).to(tl.float16).T,
+        )
+        if A.block:
+            of_rows = tl.load(a_scale + tl.cast(done // 128, tl.int64) * stored_rows + row, mask=row < rows, other=0.0)
+            part *= (of_rows * tl.load(b_scale + block * (tl.cdiv(depth, 512) * 4) + done // 128))[:, None]
+        total += part
         done += 64
-    total *= tl.load(a_scale) * tl.load(b_scale)
-    store_tile(x, narrow(total, x.dtype.element_ty, ARCH), row0, col0, rows, 2 * cols)
+    if not A.block:
+        total *= tl.load(a_scale) * tl.load(b_scale)
+    store_tile(out, narrow(total, out.dtype.element_ty, ARCH), row0, block * 128, rows, width)

@@ -5,62 +5,73 @@ from dataclasses import replace
 
 from tek_kernels.activation.plan import plan_activation
 from tek_kernels.gated_gemm.options import GatedGemm
+from tek_kernels.layout import copy_arrays
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs, round_up
 
-#: A tile of the activation is this many rows and columns, and each step along K is this deep.
+#: A tile of the product is two squares of this size: one from each half or, backward, one above the other.
 TILE = 128
-#: Tiles go down this many rows of tiles before they go across, so that programs which run together share operands.
-GROUP = 16
-_SCALAR = Array((1,), "float32")
+#: Tiles go down this many rows before they go across, so that programs which run together share operands in L2.
+BAND = 2048
+#: So that offsets within a few rows fit in 32 bits.
+MAX_SIDE = 2**24
 _OPERANDS = ("a_data", "b_data", "a_scale", "b_scale")
 
 
-def _sizes(inputs: Mapping[str, Array]) -> dict[str, int]:
-    a, b = inputs["a_data"].shape, inputs["b_data"].shape
-    if len(b) != 2 or not min(b) or b[0] % (2 * TILE) or b[1] % 16 or max(b) > MAX_DIM:
-        raise ValueError(f"gated gemm: b_data has shape {b}; accepted: multiples of {2 * TILE} and 16, up to {MAX_DIM}")
-    if len(a) != 2 or a[0] > MAX_DIM:
-        raise ValueError(f"gated gemm: a_data has shape {a}; accepted: [up to {MAX_DIM}, {b[1]}]")
-    expected = Array((a[0], b[1]), "uint8"), Array(b, "uint8"), _SCALAR, _SCALAR
-    given = {name: inputs[name] for name in _OPERANDS if name in inputs}
-    check_inputs("gated gemm", given, dict(zip(_OPERANDS, expected, strict=True)))
-    return {"rows": a[0], "cols": b[0] // 2, "depth": b[1]}
+def _sizes(options: GatedGemm, inputs: Mapping[str, Array]) -> dict[str, int]:
+    a, b, step = inputs["a_data"].shape, inputs["b_data"].shape, TILE if options.backward else 2 * TILE
+    if len(b) != 2 or not min(b) or b[0] % step or b[1] % 16 or b[0] > MAX_SIDE or b[1] > MAX_DIM:
+        raise ValueError(
+            f"gated gemm: b_data has shape {b}; accepted: multiples of {step}, up to {MAX_SIDE}, and of 16"
+        )
+    if len(a) != 2 or a[0] > MAX_SIDE:
+        raise ValueError(f"gated gemm: a_data has shape {a}; accepted: [up to {MAX_SIDE}, {b[1]}]")
+    rows, cols, depth = a[0], b[0] // step * TILE, b[1]
+    expected = {"x": Array((rows, 2 * cols), options.dtype)} if options.backward else {}
+    for name, spec, count in (("a", options.a, rows), ("b", options.b, b[0])):
+        expected[f"{name}_data"] = Array((count, depth), "uint8")
+        expected[f"{name}_scale"] = copy_arrays(spec, count, depth, "row")["scale"]
+    check_inputs("gated gemm", {name: inputs[name] for name in (*_OPERANDS, "x") if name in inputs}, expected)
+    return {"rows": rows, "cols": cols, "depth": depth, "stored_rows": round_up(rows or 1, 16)}
+
+
+def _fuse(options: GatedGemm, plain: Launch, first: Launch) -> Launch:
+    """One launch for the plain GEMM and the activation's first pass: its only one, or the one that measures."""
+    step, rows = first.constants["PASS"], 2 * TILE if options.backward else TILE
+    fast = not (options.backward or options.a.block)
+    return replace(
+        plain,
+        kernel="tek_kernels.gated_gemm.hopper:gated_gemm_kernel",
+        grid=min(cdiv(plain.sizes["rows"], rows) * plain.sizes["cols"] // TILE, options.programs),
+        warps=4,
+        reads=_OPERANDS + tuple(name for name in first.reads if name not in plain.writes),
+        updates=first.updates,
+        writes=(plain.writes if step.measuring or not options.backward else ()) + first.writes,
+        constants={**plain.constants, "KIND": options.activation, "SPEC": step.spec, "GROUP": BAND // rows},
+        registers=168 if fast else 128,
+    )
 
 
 def plan_gated_gemm(options: GatedGemm, inputs: Mapping[str, Array], arch: int) -> Plan:
-    sizes, cast = _sizes(inputs), options.output.quantize
-    assert cast
-    x = {"x": Array((sizes["rows"], 2 * sizes["cols"]), options.dtype)}
-    state = {name: array for name, array in inputs.items() if name not in _OPERANDS}
-    after = plan_activation(options.activate, x | state, arch)
-    tiles = cdiv(sizes["rows"] or 1, TILE) * sizes["cols"] // TILE
+    sizes, name = _sizes(options, inputs), "grad" if options.backward else "x"
+    product = {name: Array((sizes["rows"], inputs["b_data"].shape[0]), options.dtype)}
+    plan = plan_activation(options.activate, product | {k: a for k, a in inputs.items() if k not in _OPERANDS}, arch)
     gemm = Launch(
         "tek_kernels.gated_gemm.kernel:plain_gemm_kernel",
-        grid=2 * tiles,
+        grid=cdiv(sizes["rows"] or 1, TILE) * product[name].shape[1] // TILE,
         warps=8,
         reads=_OPERANDS,
         updates=(),
-        writes=("x",),
+        writes=(name,),
         sizes=sizes,
-        constants={"A_FMT": options.formats[0], "B_FMT": options.formats[1], "TILE": TILE, "ARCH": arch},
-        multiples=("cols", "depth"),
+        constants={"A": options.a, "B": options.b, "BACKWARD": options.backward, "ARCH": arch},
+        multiples=("cols", "depth", "stored_rows"),
         unaligned=("a_scale", "b_scale", "scale", "amax"),
     )
-    launches = after.launches
-    if arch == 90 and sizes["rows"] and (cast.spec.scaling == "delayed" or after.zeroed):
-        # The fused kernel replaces the activation's first pass: the only one, or the one that measures.
-        delayed, launches = cast.spec.scaling == "delayed", launches[1:]
-        gemm = replace(
-            gemm,
-            kernel="tek_kernels.gated_gemm.hopper:gated_gemm_kernel",
-            grid=min(tiles, options.programs),
-            warps=4,
-            reads=_OPERANDS + ("scale",) * delayed,
-            updates=("amax",),
-            writes=("x", *(after.outputs if delayed else ())),
-            sizes=sizes | {"stored_rows": round_up(sizes["rows"], 16)},
-            constants={**gemm.constants, "KIND": options.activation, "FMT": cast.spec.fmt, "GROUP": GROUP},
-            multiples=(*gemm.multiples, "stored_rows"),
-            registers=168,
-        )
-    return replace(after, inputs=inputs, outputs={**after.outputs, **x}, launches=(gemm, *launches))
+    first, *later = plan.launches
+    measured_elsewhere = first.constants["PASS"].spec.measured and "amax" in inputs
+    fused = arch == 90 and sizes["rows"] and not measured_elsewhere
+    launches = (_fuse(options, gemm, first), *later) if fused else (gemm, first, *later)
+    if not options.backward:
+        return replace(plan, inputs=inputs, launches=launches, outputs={**plan.outputs, **product})
+    scratch = {**plan.scratch, **product} if name in launches[0].writes else plan.scratch
+    return replace(plan, inputs=inputs, launches=launches, scratch=scratch)

@@ -1,7 +1,6 @@
-"""An MLP's first GEMM, activation and cast as one op, where that is faster than the library's GEMM and another pass."""
+"""An MLP's GEMM, activation and cast as one op, where that is faster than the library's GEMM and another pass."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,33 +13,44 @@ from tek.pytorch.packing import copy_pack
 from tek.pytorch.runner import cached
 from tek_kernels.activation import Activation
 from tek_kernels.gated_gemm import GATED_GEMM, GatedGemm
-from tek_kernels.gated_gemm.options import DTYPES, GATED, SCALINGS
-from tek_kernels.gated_gemm.plan import TILE
+from tek_kernels.gated_gemm.options import why_not
+from tek_kernels.gated_gemm.plan import MAX_SIDE, TILE
 from tek_kernels.hardware import why_no_kernels
 from tek_kernels.layout import padded
 from tek_kernels.plan import Array
+from tek_kernels.spec import QuantSpec
 
 #: With fewer tiles for each multiprocessor, little of the activation runs beside a product.
 _LEAST_TILES = 2
+TRIAL = False
 
 
 @cached
-def _source(gemm: Any, kind: Activation, m: int, n: int, k: int, dtype: torch.dtype) -> tuple[Source, int, int] | None:
-    """The op, and where each operand's scale lies in its copy; or None if the op is not the better way."""
-    if not isinstance(gemm, Gemm) or not gemm.fast or gemm.a.block or gemm.b.block:
+def _source(
+    gemm: Gemm, kind: Activation, cast: QuantSpec, m: int, n: int, k: int, dtype: torch.dtype, backward: bool
+) -> tuple[Source, int, int] | None:
+    """The op for a product [m, n], and where each operand's scales lie in its copy; None if the library is better."""
+    if (backward or gemm.a.block) and not TRIAL:
         return None
-    if arch_of(gemm.device) != 90 or why_no_kernels(90):
+    if arch_of(gemm.device) != 90 or why_no_kernels(90) or not (gemm.fast or backward or gemm.a.block):
         return None
-    programs = torch.cuda.get_device_properties(gemm.device).multi_processor_count
-    if kind.name not in GATED or dtype_name(dtype) not in DTYPES or n % (2 * TILE):
+    programs, name = torch.cuda.get_device_properties(gemm.device).multi_processor_count, dtype_name(dtype)
+    if why_not(kind, gemm.a, gemm.b, cast, name, backward) or n % (TILE if backward else 2 * TILE):
         return None
-    if m // TILE * (n // (2 * TILE)) < _LEAST_TILES * programs:
+    if m < TILE or m * n < _LEAST_TILES * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
         return None
-    depth, scale = padded(gemm.a, k), Array((1,), "float32")
+    a, b, depth = copy_pack(gemm.a, m, k), copy_pack(gemm.b, n, k), padded(gemm.a, k)
     inputs = {"a_data": Array((m, depth), "uint8"), "b_data": Array((n, depth), "uint8")}
-    options = functools.partial(GatedGemm, kind, (gemm.a.fmt, gemm.b.fmt), dtype_name(dtype), programs)
-    source = Source(GATED_GEMM, options, inputs | {"a_scale": scale, "b_scale": scale}, gemm.device, ("x",))
-    return source, copy_pack(gemm.a, m, k).offsets["scale"], copy_pack(gemm.b, n, k).offsets["scale"]
+    inputs |= {"a_scale": a.arrays["scale"], "b_scale": b.arrays["scale"]}
+    inputs |= {"x": Array((m, 2 * n), name)} if backward else {}
+    options = functools.partial(GatedGemm, kind, gemm.a, gemm.b, name, backward, programs)
+    source = Source(GATED_GEMM, options, inputs, gemm.device, () if backward else ("x",))
+    return source, a.offsets["scale"], b.offsets["scale"]
+
+
+def _operands(found: tuple[Source, int, int], a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    """A kernel takes only addresses, so these need not be views of the right shape and type."""
+    return a, b, a[found[1] :], b[found[2] :]
 
 
 def multiply_and_activate(
@@ -50,9 +60,22 @@ def multiply_and_activate(
 
     `x` and `weight` are the row copies that `first.multiply` takes.
     """
-    found = _source(first.q.fprop, kind, first.m, first.n, first.k, first.dtype)
-    if found is None or bias is not None or second.x_plain or second.q.x.spec.scaling not in SCALINGS:
+    gemm, caster = first.q.fprop, second.q.x
+    if type(gemm) is not Gemm or bias is not None or second.x_plain:
         return None
-    source, x_scale, weight_scale = found
-    # A kernel takes only addresses, so these need not be views of the right shape and type.
-    return second.q.x.produce(source, (x, weight, x[x_scale:], weight[weight_scale:]), True, second.x_col, False, None)
+    found = _source(gemm, kind, caster.spec, first.m, first.n, first.k, first.dtype, False)
+    return found and caster.produce(found[0], _operands(found, x, weight), True, second.x_col, False, None)
+
+
+def multiply_and_differentiate(
+    first: Layer, kind: Activation, second: Layer, grad: Tensor, weight: Tensor, hidden: Tensor
+) -> list[Tensor] | None:
+    """The copies of the gradient of `hidden`, which is the first layer's product; or None, having done nothing.
+
+    `grad` and `weight` are the copies that `second.input_gradient` multiplies.
+    """
+    gemm = second.q.dgrad
+    if type(gemm) is not Gemm or first.bias_dtype is not None or first.grad_caster() is not first.q.grad:
+        return None
+    found = _source(gemm, kind, first.q.grad.spec, second.m, second.k, second.n, first.dtype, True)
+    return found and first.produce_grad(found[0], (*_operands(found, grad, weight), hidden))

@@ -1,14 +1,17 @@
 """The gated GEMM: its product against FP64, and its copies against those that the activation makes of that product."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tek_kernels import host
 from tek_kernels.activation import ACTIVATION, Activation
 from tek_kernels.arrays import NUMPY
-from tek_kernels.formats import FORMATS
+from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.gated_gemm import GATED_GEMM, GatedGemm
 from tek_kernels.hardware import ARCHITECTURES
+from tek_kernels.layout import copy_arrays
 from tek_kernels.quantize import Output, Quantize
 from tek_kernels.spec import QuantSpec
 from tek_validation.parity import budgets, samples
@@ -17,49 +20,70 @@ from tek_validation.parity.compare import expect_identical, worst_line_error
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
 
-def options_for(name="swiglu", scaling="delayed", formats=("e4m3", "e4m3"), dtype="bfloat16", programs=2, col=True):
+def options_for(scaling, backward=False, name="swiglu", dtype="bfloat16", programs=2, **sides):
     """So few programs that each takes several tiles."""
-    output = Output(Quantize(QuantSpec(scaling, formats[0]), col=col), plain=False)
-    return GatedGemm(Activation(name), formats, dtype, programs, output)
+    blocks = scaling == "block"
+    a, b = (
+        QuantSpec(scaling, "e5m2" if backward else "e4m3", pow2=blocks),
+        QuantSpec(scaling, square=blocks, pow2=blocks),
+    )
+    return GatedGemm(Activation(name), a, b, dtype, backward, programs, Output(Quantize(a, **sides), plain=False))
 
 
 #: (options, M, F, K)
 PROBLEMS = {
-    "delayed": (options_for(), 261, 256, 400),
-    "current": (options_for(scaling="current"), 100, 384, 144),
-    "geglu-e5m2": (options_for("geglu", formats=("e5m2", "e4m3"), dtype="float16"), 130, 128, 16),
-    "reglu-row": (options_for("reglu", col=False), 1, 128, 128),
-    "no-tokens": (options_for(), 0, 128, 32),
+    "delayed": (options_for("delayed"), 261, 256, 400),
+    "delayed-backward": (options_for("delayed", True), 517, 256, 400),
+    "current": (options_for("current"), 100, 384, 144),
+    "current-backward": (options_for("current", True), 300, 384, 144),
+    "block": (options_for("block"), 261, 256, 656),
+    "geglu": (options_for("delayed", False, "geglu", "float16"), 130, 128, 16),
+    "geglu-block-row": (options_for("block", False, "geglu", "float16", col=False), 130, 128, 16),
+    "reglu-row": (options_for("delayed", False, "reglu", col=False), 1, 128, 128),
+    "glu-backward-col": (options_for("delayed", True, "glu", "float16", row=False), 1, 128, 128),
+    "no-tokens": (options_for("delayed"), 0, 128, 32),
 }
+TRAINING = tuple(PROBLEMS)[:5]
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
 
 
 def draw(options, rows, cols, depth):
-    rng = np.random.default_rng(depth)
-    a, b = (rng.standard_normal((count, depth), np.float32) * 50 for count in (rows, 2 * cols))
-    scales = {"a_scale": np.float32([0.021]), "b_scale": np.float32([0.03 / depth**0.5])}
-    codes = dict(zip(("a_data", "b_data"), map(NUMPY.encode_fp8, (a, b), options.formats), strict=True))
-    return codes | scales, samples.cast_state(options.output.quantize.spec)
+    """The operands, and the other inputs. Backward gives no product to compare, so there it is one that is exact."""
+    rng, operands = np.random.default_rng(depth), {}
+    for name, spec, count in (("a", options.a, rows), ("b", options.b, cols * (2 - options.backward))):
+        values = rng.standard_normal((count, depth), np.float32)
+        operands[f"{name}_data"] = NUMPY.encode_fp8(np.rint(values) if options.backward else values * 50, spec.fmt)
+        shape = copy_arrays(spec, count, depth, "row")["scale"].shape
+        scale = (
+            np.exp2(rng.integers(-9, -6, shape)) if spec.block else [(0.9 if options.backward else 0.021) / depth**0.25]
+        )
+        operands[f"{name}_scale"] = np.float32(scale)
+    rest = samples.cast_state(options.a)
+    if options.backward:
+        rest["x"] = NUMPY.astype(rng.standard_normal((rows, 2 * cols), np.float32), options.dtype)
+    return operands, rest
 
 
-def expect_product(evidence, options, x, operands):
-    a, b = (
-        operands[f"{name}_data"].view(NUMPY.dtype(FORMATS[fmt].dtype)).astype(np.float64) * operands[f"{name}_scale"]
-        for name, fmt in zip("ab", options.formats, strict=True)
-    )
-    assert x.shape == (len(a), len(b))
-    if len(a):
-        budget = budgets.gemm(a.shape[1], options.dtype, narrow=True, fast=True)
-        exact = a @ b.T
-        evidence.error("x", worst_line_error(x, exact, np.maximum(np.sqrt(a**2 @ (b**2).T), np.abs(exact))), budget)
+def widened(operands, name, spec):
+    rows, depth = operands[f"{name}_data"].shape
+    data = NUMPY.pad(operands[f"{name}_data"], *copy_arrays(spec, rows, depth, "row")["data"].shape)
+    values = host.run_reference(DEQUANTIZE, Dequantize(spec, "float32"), data=data, scale=operands[f"{name}_scale"])
+    return values["values"][:rows].astype(np.float64)
 
 
 def expect_both(evidence, target, options, *sizes):
-    operands, state = draw(options, *sizes)
-    got = target.run(GATED_GEMM, options, **operands, **state)
-    x = got.pop("x")
-    expect_product(evidence, options, x, operands)
-    expect_identical(evidence, "copies", got, target.run(ACTIVATION, options.activate, x=x, **state))
+    operands, rest = draw(options, *sizes)
+    got = target.run(GATED_GEMM, options, **operands, **rest)
+    if options.backward:
+        a, b = NUMPY.decode_fp8(operands["a_data"], "e5m2"), NUMPY.decode_fp8(operands["b_data"], "e4m3")
+        rest["grad"] = NUMPY.astype(a @ b.T * (operands["a_scale"] * operands["b_scale"]), options.dtype)
+    else:
+        rest["x"], a, b = got.pop("x"), widened(operands, "a", options.a), widened(operands, "b", options.b)
+        exact, budget = a @ b.T, budgets.gemm(sizes[2], options.dtype, narrow=True, fast=not options.a.block)
+        if len(a):
+            size = np.maximum(np.sqrt(a**2 @ (b**2).T), np.abs(exact))
+            evidence.error("x", worst_line_error(rest["x"], exact, size), budget)
+    expect_identical(evidence, "copies", got, target.run(ACTIVATION, options.activate, **rest))
 
 
 @TARGETS
@@ -70,34 +94,47 @@ def test_gated_gemm(target, problem, evidence):
 
 @TARGETS
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["delayed", "current"])
+@pytest.mark.parametrize("name", TRAINING)
 def test_nan_reaches_the_copies(target, name):
     options, *sizes = PROBLEMS[name]
-    operands, state = draw(options, *sizes)
+    operands, rest = draw(options, *sizes)
     operands["a_data"][70, 3] = 0x7F
-    got = target.run(GATED_GEMM, options, **operands, **state)
-    for nans in (np.isnan(got["x"].astype(np.float32)), got["row_data"] == 0x7F, got["col_data"].T == 0x7F):
+    got = target.run(GATED_GEMM, options, **operands, **rest)
+    for nans in (got["row_data"] == 0x7F, got["col_data"].T == 0x7F):
         assert nans[70].all() and nans.sum() == nans.shape[1]
-    assert name == "current" or np.isnan(got["amax"])
+    assert "amax" not in rest or np.isnan(got["amax"])
 
 
 @pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
-def test_many_tiles_and_beyond_32_bit_offsets(frontend, evidence):
-    """The second has a prime number of distinct rows, so that an offset which wraps around finds other values."""
+@pytest.mark.parametrize("name", TRAINING)
+def test_many_tiles(frontend, name, evidence):
     frontend.require_gpu()
-    options = options_for(programs=132)
-    expect_both(evidence, frontend, options, 2500, 1920, 1040)
-    (operands, state), index = draw(options, 101, 4096, 128), np.arange(2**31 // 4096 + 128, dtype=np.int32) % 101
-    want = frontend.run(GATED_GEMM, options, **operands, **state)
-    inputs = {name: frontend.put(x) for name, x in (operands | state).items()}
+    expect_both(evidence, frontend, replace(PROBLEMS[name][0], programs=40), 2500, 1152, 1040)
+
+
+@pytest.mark.full
+@pytest.mark.gpu
+@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+def test_beyond_32_bit_offsets(frontend, evidence):
+    """Three distinct blocks of rows, over and over, so that an offset which wraps around finds other values."""
+    frontend.require_gpu()
+    index = frontend.put(np.arange(2**31 // 4096 // 384 * 384 + 768, dtype=np.int32) % 384)
     try:
-        got = frontend.launch(GATED_GEMM, options, **inputs | {"a_data": inputs["a_data"][frontend.put(index)]})
-        last = {"x": got["x"][-101:], "row_data": got["row_data"][-101:], "col_data": got["col_data"].T[-101:]}
-        want["col_data"] = want["col_data"].T
-        got = {name: frontend.get(x.contiguous()) for name, x in last.items()}
-        expect_identical(evidence, "last rows", got, {name: want[name][index[-101:]] for name in got})
+        for name in ("delayed", "delayed-backward", "block"):
+            options = replace(PROBLEMS[name][0], programs=132)
+            operands, rest = draw(options, 384, 4096, 128)
+            want = frontend.run(GATED_GEMM, options, **operands, **rest)
+            inputs = {key: frontend.put(x) for key, x in (operands | rest).items()}
+            inputs |= {key: inputs[key][index] for key in inputs.keys() & {"a_data", "x"}}
+            inputs |= {"a_scale": inputs["a_scale"][:, index]} if name == "block" else {}
+            got = frontend.launch(GATED_GEMM, options, **inputs)
+            got = {
+                key: got[key][:, -384:] if key == "col_data" else got[key][-384:] for key in want if "scale" not in key
+            }
+            got = {key: frontend.get(x.contiguous()) for key, x in got.items()}
+            expect_identical(evidence, name, got, {key: want[key] for key in got})
     finally:
         frontend.release_memory()
 
@@ -112,5 +149,5 @@ def test_many_tiles_and_beyond_32_bit_offsets(frontend, evidence):
     ],
 )
 def test_builds(arch, problem, evidence):
-    operands, state = draw(*problem)
-    expect_builds(evidence, arch, GATED_GEMM, problem[0], host.describe(operands | state))
+    operands, rest = draw(*problem)
+    expect_builds(evidence, arch, GATED_GEMM, problem[0], host.describe(operands | rest))

@@ -11,7 +11,7 @@ from tek_kernels import choices
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["delayed", "current"])
+@pytest.mark.parametrize("name", ["delayed", "current", "block"])
 def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
     """Both sum the same products in the tensor cores, though the library may order them otherwise."""
     if arch_of(device) != 90:
@@ -22,11 +22,12 @@ def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
     def history():
         runner.clear_cache()
         torch.manual_seed(0)
-        mlp = te.LayerNormMLP(200, 2304, bias=False, activation="swiglu", params_dtype=torch.bfloat16, device=device)
+        mlp = te.LayerNormMLP(200, 4224, bias=False, activation="swiglu", params_dtype=torch.bfloat16, device=device)
         return train(mlp, inside(RECIPES[name](), mlp), batches)
 
     fused = history()
-    assert any(choice.op.startswith(f"gated gemm swiglu {name}") for choice in choices.made())
+    ran = {choice.op for choice in choices.made() if choice.op.startswith(f"gated gemm swiglu {name}")}
+    assert {op.endswith("backward") for op in ran} == {False, name != "block"}
     monkeypatch.setattr(gated_gemm, "_LEAST_TILES", 10**9)
     for got, want in zip(fused, history(), strict=True):
         for key in want:
