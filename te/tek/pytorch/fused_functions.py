@@ -13,7 +13,7 @@ from torch import Tensor
 from tek.pytorch.attention.rope import QKVSplit
 from tek.pytorch.casting import Source
 from tek.pytorch.device import dense, dtype_name
-from tek.pytorch.gated_gemm import multiply_and_activate
+from tek.pytorch.gated_gemm import multiply_and_activate, multiply_and_differentiate
 from tek.pytorch.linear_function import Layer, fast_apply, first_order
 from tek.pytorch.norm_function import Normalizer
 from tek.pytorch.runner import cached
@@ -156,12 +156,14 @@ class _MLP(torch.autograd.Function):
         grads = second.cast_grad(grad)
         last = second.parameter_gradients(grads, saved[5])
         saved[5] = None
-        activated = second.input_gradient(grads, saved[6])
-        del saved[5:], grads
-        if activated is None:
+        if second.x_dtype is None:
             return None, None, None, None, None, *last, None, None
-        grads = first.produce_grad(gradient, (first.multiply(*kept) if back.recompute else kept[0], activated))
-        del kept, activated
+        hidden = first.multiply(*kept) if back.recompute else kept[0]
+        fused = multiply_and_differentiate(first, back.activation, second, grads[0], saved[6], hidden)
+        activated = None if fused else second.input_gradient(grads, saved[6])
+        del saved[5:], grads, kept
+        grads = fused or first.produce_grad(gradient, (hidden, activated))
+        del hidden, activated, fused
         residual, joins = grad if back.add_input else None, second.weight_dtype is not None
         return *_front_backward(ctx, front, grads, saved, further, residual, joins), *last, None, None
 
