@@ -62,11 +62,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def dense(x: torch.Tensor) -> torch.Tensor:
     """x as kernels read it: contiguous, and aligned to 16 bytes."""
-    if x.is_contiguous() and not x.data_ptr() & 15:
+    if x.is_contiguous() and (address := x.data_ptr()) and not address & 15:
         return x
-    return x.clone(memory_format=torch.contiguous_format)
+    if x._is_zerotensor():  # autograd's zeros, which have no memory
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    copy = x.clone(memory_format=torch.contiguous_format)
+    if copy.numel() and not (copy.data_ptr() or copy.is_meta):
+        raise TypeError(f"an operand is a {type(x).__name__}, which has no memory of its own; accepted: a torch.Tensor")
+    return copy
 
 
 def is_dense(x: torch.Tensor) -> bool:
     """Whether `dense` gives x itself."""
-    return x.is_contiguous() and not x.data_ptr() & 15
+    return x.is_contiguous() and bool(address := x.data_ptr()) and not address & 15

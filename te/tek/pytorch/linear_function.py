@@ -97,7 +97,8 @@ class Layer(NamedTuple):
         grad = grads[0 if self.x_dtype is None else 1]
         if self.sink is None:
             return q.wgrad.multiply(grad, x, (self.n, self.k), self.m, self.weight_dtype, None, None), dbias
-        return self.sink.take(functools.partial(q.wgrad.multiply, grad, x, (self.n, self.k), self.m), joins), dbias
+        compute = functools.partial(q.wgrad.multiply, grad, x, (self.n, self.k), self.m)
+        return self.sink.take(compute, (grad, x), joins), dbias
 
 
 def describe(

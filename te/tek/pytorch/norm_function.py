@@ -29,6 +29,7 @@ class Normalizer:
         device: torch.device,
     ) -> None:
         self._norm, self._device, cols = norm, device, weight_shape.numel()
+        self._weight_dtype = weight_dtype
         rows = shape.numel() // cols
         self._shapes = {"out": shape, "dx": shape, "dgamma": weight_shape, "dbeta": weight_shape}
         self._x, self._weight = Array((rows, cols), dtype_name(dtype)), Array((cols,), dtype_name(weight_dtype))
@@ -47,6 +48,9 @@ class Normalizer:
         self, x: Tensor, grad: Tensor, gamma: Tensor, stats: Tensor, residual: Tensor | None, parameters: bool
     ) -> tuple[Any, Any, Any]:
         """The gradients of x, with `residual` added, and if `parameters`, those of gamma and beta."""
+        if gamma.dtype is not self._weight_dtype or gamma.device != self._device:
+            found, wanted = f"{gamma.dtype} on {gamma.device}", f"{self._weight_dtype} on {self._device}"
+            raise RuntimeError(f"the norm's weight is now {found}; accepted: {wanted}, as in the forward pass")
         key = parameters, residual is not None
         call = self._gradients.get(key) or self._gradients.setdefault(key, self._plan_gradient(*key))
         inputs = dense(x), dense(grad), dense(gamma), stats

@@ -244,8 +244,8 @@ class TransformerLayer(Block):
         own = {
             **common,
             "attention_mask": attention_mask,
-            "attn_mask_type": self_attn_mask_type,
-            "window_size": window_size,
+            "attn_mask_type": self.self_attn_mask_type if self_attn_mask_type is None else self_attn_mask_type,
+            "window_size": self.window_size if window_size is None else window_size,
             "bottom_right_diagonal": bottom_right_diagonal,
             "inference_params": inference_params,
         }
@@ -258,8 +258,12 @@ class TransformerLayer(Block):
             own["max_seqlen_kv"] = max_seqlen_q
         x = self._attend(self.self_attention, x, None, first, rotary_pos_emb, own, bounds)
         if self.layer_type == "decoder":
-            common |= {"attention_mask": enc_dec_attn_mask, "attn_mask_type": enc_dec_attn_mask_type}
-            common |= {"window_size": enc_dec_window_size, "bottom_right_diagonal": enc_dec_bottom_right_diagonal}
+            common |= {
+                "attention_mask": enc_dec_attn_mask,
+                "attn_mask_type": enc_dec_attn_mask_type or self.enc_dec_attn_mask_type,
+                "window_size": self.enc_dec_window_size if enc_dec_window_size is None else enc_dec_window_size,
+                "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
+            }
             x = self._attend(self.inter_attention, x, encoder_output, first, rotary_pos_emb, common, bounds)
         x = self._feed_forward(x, first, bounds)
         return self.layernorm(x) if self.output_layernorm else x

@@ -52,7 +52,7 @@ class PlainGemm:
     ) -> Tensor:
         if not _is_compiling():
             product = _cublaslt(self, shape, k, a.dtype, dtype, bias is not None, addend is not None, a.device)
-            if product:
+            if product and b.dtype is a.dtype and b.device == a.device:  # a weight can be converted after it was saved
                 return product(dense(a), dense(b), bias, addend, out)
         m, n = math.prod(shape[:-1]), shape[-1]
         a = a.reshape(k, m).T if self.a_transposed else a.reshape(m, k)
@@ -82,7 +82,7 @@ def _cublaslt(
 ) -> Callable[..., Tensor] | None:
     """Unlike torch's GEMMs, it adds a residual without copying it first. FP32 stays with torch and its TF32 flag."""
     sizes, index = (math.prod(shape[:-1]), shape[-1], k), device.index
-    if arch_of(device) < 80 or operands is torch.float32 or 0 in sizes:
+    if not arch_of(device) or operands is torch.float32 or 0 in sizes:
         return None
     a, b = (Operand(dtype_name(operands), transposed=flag) for flag in (gemm.a_transposed, gemm.b_transposed))
     try:

@@ -3,16 +3,19 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tek.pytorch.device import is_dense
-from tek.pytorch.tensor.base import FLOAT_TYPES
+from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 #: The weight gradient's GEMM, given its type, bias, addend and output.
 Compute = Callable[..., Tensor]
+#: The last backward pass that overwrote each weight's `main_grad`.
+_overwritten = WeakIdKeyDictionary()
 
 
 class WeightGradStore:
@@ -30,8 +33,11 @@ class WeightGradStore:
         if not self.passes:
             raise RuntimeError("backward_dw has no weight gradient to compute; accepted: one call per backward pass")
         with torch.no_grad():
-            for job in self.passes.popleft():
-                job()
+            jobs = self.passes[0]
+            while jobs:  # a job that fails stays owed
+                jobs[0]()
+                del jobs[0]
+        self.passes.popleft()
         for hook in self.hooks:
             hook()
 
@@ -55,23 +61,65 @@ def _main_grad(weight: Any) -> Tensor:
         )
     if main.dtype not in FLOAT_TYPES:
         raise TypeError(f"weight.main_grad has type {main.dtype}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
+    if plain(main, "weight.main_grad") is not main:
+        raise TypeError(f"weight.main_grad is a {type(main).__name__}; accepted: a torch.Tensor")
     return main
+
+
+class _Job(NamedTuple):
+    """One weight's gradient, from the backward pass `task`."""
+
+    compute: Compute
+    parts: Sequence[Tensor]
+    fused: bool
+    first: bool
+    task: int
+    operands: list[tuple[Tensor, int]]  # with their versions, if the job waits
+
+    def _overwrites(self, part: Tensor) -> bool:
+        """Once in a pass: a weight may be used twice."""
+        if not (self.first or getattr(part, "overwrite_main_grad", False)) or _overwritten.get(part) == self.task:
+            return False
+        _overwritten[part] = self.task
+        return True
+
+    def __call__(self) -> None:
+        if any(operand._version != version for operand, version in self.operands):
+            raise RuntimeError("a layer's input or gradient was changed in place; accepted: a change after backward_dw")
+        parts = self.parts
+        mains = [_main_grad(part) if self.fused and part.requires_grad else None for part in parts]
+        whole = mains[0] if len(mains) == 1 else None
+        if whole is not None and is_dense(whole):
+            self.compute(whole.dtype, None, None if self._overwrites(parts[0]) else whole, whole)
+            return
+        gradient = self.compute(torch.float32 if self.fused else parts[0].dtype, None, None)
+        for part, main, rows in zip(parts, mains, gradient.split([len(part) for part in parts]), strict=True):
+            if main is not None:
+                (main.copy_ if self._overwrites(part) else main.add_)(rows)
+            elif part.requires_grad:
+                part.grad = rows if part.grad is None else part.grad.add_(rows)
 
 
 class Sink:
     """Takes the gradient of one weight, whose rows are those of `parts`, in one call of its module."""
 
     def __init__(self, parts: Sequence[Tensor], fused: bool, first: bool, store: WeightGradStore) -> None:
+        if not all(part.is_leaf for part in parts):
+            argument = "fuse_wgrad_accumulation" if fused else "delay_wgrad_compute"
+            raise ValueError(f"the weight is computed from other tensors; accepted with {argument}: a parameter")
         self.parts, self.fused, self.first, self.store = parts, fused, first, store
 
-    def take(self, compute: Compute, joins: bool = False) -> Tensor | None:
+    def take(self, compute: Compute, operands: Sequence[Tensor], joins: bool) -> Tensor | None:
         """What autograd gets instead. With `joins`, the same backward pass has just given this store a gradient."""
-        if not self.store.enabled:
-            self._write(compute)
+        store = self.store
+        versions = [(operand, operand._version) for operand in operands if store.enabled]
+        job = _Job(compute, self.parts, self.fused, self.first, torch._C._current_graph_task_id(), versions)
+        if not store.enabled:
+            job()
         elif joins:
-            self.store.passes[-1].append(functools.partial(self._write, compute))
+            store.passes[-1].append(job)
         else:
-            self.store.passes.append([functools.partial(self._write, compute)])
+            store.passes.append([job])
         marked: list[Any] = [part for part in self.parts if self.fused and hasattr(part, "grad_added_to_main_grad")]
         if not marked:
             return None
@@ -81,19 +129,3 @@ class Sink:
         shape, like = torch.Size((sum(len(part) for part in self.parts), marked[0].shape[1])), marked[0]
         placeholder = _placeholder(shape, like.dtype, like.device).detach()
         return placeholder.zero_() if getattr(like, "zero_out_wgrad", False) else placeholder
-
-    def _overwrites(self, part: Tensor) -> bool:
-        return self.first or getattr(part, "overwrite_main_grad", False)
-
-    def _write(self, compute: Compute) -> None:
-        mains = [_main_grad(part) if self.fused and part.requires_grad else None for part in self.parts]
-        whole = mains[0] if len(mains) == 1 else None
-        if whole is not None and is_dense(whole):
-            compute(whole.dtype, None, None if self._overwrites(self.parts[0]) else whole, whole)
-            return
-        gradient = compute(torch.float32 if self.fused else self.parts[0].dtype, None, None)
-        for part, main, rows in zip(self.parts, mains, gradient.split([len(p) for p in self.parts]), strict=True):
-            if main is not None:
-                (main.copy_ if self._overwrites(part) else main.add_)(rows)
-            elif part.requires_grad:
-                part.grad = rows if part.grad is None else part.grad.add_(rows)

@@ -245,8 +245,8 @@ class MultiheadAttention(Block):
         """The output; then `proj`'s bias, unapplied, with `return_bias`; then the normalized input, if asked for."""
         options = {
             "attention_mask": attention_mask,
-            "attn_mask_type": attn_mask_type,
-            "window_size": window_size,
+            "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            "window_size": self.window_size if window_size is None else window_size,
             "bottom_right_diagonal": bottom_right_diagonal,
             "inference_params": inference_params,
             "core_attention_bias_type": core_attention_bias_type,

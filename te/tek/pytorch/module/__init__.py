@@ -1,8 +1,9 @@
 """TE's modules."""
 
+from tek.pytorch.module.layernorm import LayerNorm
 from tek.pytorch.module.layernorm_linear import LayerNormLinear
 from tek.pytorch.module.layernorm_mlp import LayerNormMLP
 from tek.pytorch.module.linear import Linear
-from tek.pytorch.module.normalization import LayerNorm, RMSNorm
+from tek.pytorch.module.rmsnorm import RMSNorm
 
 __all__ = ["LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"]

@@ -14,11 +14,13 @@ from tek.pytorch.mode import untraced
 from tek.pytorch.module import checks
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.weighted import Initializer, initializer
+from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
 from tek_kernels.activation import Activation
 from tek_kernels.plan import MAX_DIM
 
 _CLAMP_PARAMETERS = ("limit", "alpha", "glu_linear_offset")
+_kind = cached(Activation)
 
 
 def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation:
@@ -26,7 +28,7 @@ def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation
         raise ValueError(
             f"activation_params is {parameters!r}; accepted: None or a dict of {', '.join(_CLAMP_PARAMETERS)}"
         )
-    return Activation(name, **(parameters or {}))
+    return _kind(name, **parameters) if parameters else _kind(name)
 
 
 class LayerNormMLP(NormedModule):
@@ -74,7 +76,7 @@ class LayerNormMLP(NormedModule):
         checkpoint: bool = False,
     ) -> None:
         super().__init__(name, bias, return_bias, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
-        self._activation = _activation(activation, activation_params)
+        gated = _activation(activation, activation_params).gated
         self.activation, self.activation_params, self.checkpoint = activation, activation_params, bool(checkpoint)
         self.ffn_hidden_size = checks.size("ffn_hidden_size", ffn_hidden_size, MAX_DIM // 2)
         self.init_method = initializer("init_method", init_method)
@@ -87,13 +89,13 @@ class LayerNormMLP(NormedModule):
         width = "hidden_size", hidden_size
         self._create_norm(width, normalization, eps, zero_centered_gamma, return_layernorm_output, *place)
         self.hidden_size = int(hidden_size)
-        self._create_parameters(*place)
+        self._create_parameters(gated, *place)
         self.reset_parameters()
 
-    def _create_parameters(self, dtype: torch.dtype, device: torch.device) -> None:
+    def _create_parameters(self, gated: bool, dtype: torch.dtype, device: torch.device) -> None:
         self.weight_names, self.bias_names = ["fc1_weight", "fc2_weight"], ["fc1_bias", "fc2_bias"]
         narrow, wide = self.hidden_size, self.ffn_hidden_size
-        for layer, shape in (("fc1", (wide * (1 + self._activation.gated), narrow)), ("fc2", (narrow, wide))):
+        for layer, shape in (("fc1", (wide * (1 + gated), narrow)), ("fc2", (narrow, wide))):
             setattr(self, f"{layer}_weight", Parameter(torch.empty(shape, dtype=dtype, device=device)))
             bias = torch.empty(shape[0] if self.use_bias else 0, dtype=dtype, device=device)
             setattr(self, f"{layer}_bias", Parameter(bias) if self.use_bias else bias)
@@ -116,7 +118,9 @@ class LayerNormMLP(NormedModule):
         checks.microbatch_flag(is_first_microbatch)
         inp, w1, w2 = plain(inp, "inp"), plain(self.fc1_weight, "fc1_weight"), plain(self.fc2_weight, "fc2_weight")
         b1, b2 = (plain(self.fc1_bias, "fc1_bias"), plain(self.fc2_bias, "fc2_bias")) if self.use_bias else (None, None)
-        dtype, activation = checks.activation_type(inp, w1, b1), self._activation
+        dtype, activation = checks.activation_type(inp, w1, b1), _activation(self.activation, self.activation_params)
+        if activation.gated and w1.shape[0] % 2:
+            raise ValueError(f"fc1_weight has {w1.shape[0]} rows; accepted for {activation.name}: an even number")
         checks.companion("fc2_weight", w2, (w1.shape[1], w1.shape[0] // (1 + activation.gated)), w1.device)
         if b2 is not None:
             checks.companion("fc2_bias", b2, w2.shape[:1], w1.device)

@@ -13,6 +13,7 @@ from tek.pytorch.mode import local, untraced
 from tek.pytorch.module import checks
 from tek.pytorch.module.boundary import quantize_gradient, quantize_output
 from tek.pytorch.module.projection import Projection
+from tek.pytorch.module.weighted import _normal  # noqa: F401  (pickles of tek 0.1 name it here)
 from tek.pytorch.tensor.base import plain
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -60,14 +61,17 @@ class Linear(Projection):
 
     @untraced
     def _run(self, inp: Tensor, is_first_microbatch: bool | None, biased: bool, addend: Tensor | None = None) -> Tensor:
-        """The output, plus `addend`, which has its shape and type."""
+        """The output, plus `addend`. The GEMM adds it, unless a hook has given it another shape or type."""
         inp, weight, bias, dtype = self._operands(inp, is_first_microbatch)
         quantizers, sink = (
             self._quantizers(inp, is_first_microbatch),
             self._sink(self.weight_names, is_first_microbatch),
         )
-        addend = None if addend is None else dense(addend)
-        return linear(inp, weight, bias if biased else None, quantizers, dtype, addend, sink)
+        bias, fitting = bias if biased else None, ((*inp.shape[:-1], weight.shape[0]), dtype, inp.device)
+        if addend is not None and (addend.shape, addend.dtype, addend.device) == fitting:
+            return linear(inp, weight, bias, quantizers, dtype, dense(addend), sink)
+        out = linear(inp, weight, bias, quantizers, dtype, None, sink)
+        return out if addend is None else addend + out
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False

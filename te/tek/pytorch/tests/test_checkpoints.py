@@ -306,3 +306,11 @@ def test_a_load_hook_may_replace_the_payload(device):
     )
     fresh.load_state_dict({**trained.state_dict(), "_extra_state": "older"})
     assert_same(scaling_state(fresh), scaling_state(trained))
+
+
+def test_a_module_pickled_by_the_first_release_loads():
+    saved = torch.load(Path(__file__).parent / "data" / "linear_module_v1.pt", weights_only=False)
+    with te.autocast(recipe=delayed(amax_history_len=2)):
+        torch.testing.assert_close(saved["module"](saved["x"]), saved["y"])
+    saved["module"].reset_parameters()
+    assert not saved["module"].need_backward_dw()

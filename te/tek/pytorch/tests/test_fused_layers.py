@@ -231,3 +231,18 @@ def test_a_norm_over_two_dimensions(device):
 def test_bad_input_is_named(build, name):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=f"{name} .*; accepted"):
         build()
+
+
+@every_kind
+def test_a_gradient_without_memory(kind, device):
+    x = batch(device)[0].requires_grad_()
+    make(kind, device)(x).sgn().sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_weight_converted_before_backward_is_refused(device):
+    norm = make("LayerNorm", device, torch.float32)
+    y = norm(batch(device)[0])
+    norm.bfloat16()
+    with pytest.raises(RuntimeError, match="weight is now torch.bfloat16"):
+        y.sum().backward()

@@ -159,3 +159,15 @@ def test_drop_path_drops_whole_sequences(layout, device):
 def test_bad_input_is_named(options, call, name, device):
     with pytest.raises((ValueError, NotImplementedError), match=f"{name} .*; accepted"):
         make(device, **options)(inputs(device)[0], **call)
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:1], torch.Tensor.float], ids=["shape", "type"])
+def test_a_residual_that_does_not_fit_the_gemm_is_added_apart(change, device):
+    proj, (x, residual) = make(device, torch.bfloat16).self_attention.proj, inputs(device, torch.bfloat16)
+    assert_same(proj._run(x, None, True, change(residual)), change(residual) + proj._run(x, None, True))
+
+
+def test_attributes_are_read_on_each_call(device):
+    layer, other = make(device), make(device, self_attn_mask_type="no_mask", window_size=(2, 2), activation="relu")
+    layer.self_attn_mask_type, layer.window_size, layer.layernorm_mlp.activation = "no_mask", (2, 2), "relu"
+    assert_same(layer(inputs(device)[0]), other(inputs(device)[0]))

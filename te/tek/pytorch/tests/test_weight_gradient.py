@@ -139,3 +139,33 @@ def test_accumulating_takes_no_temporary(name, device):
         y.backward(x)
     assert torch.cuda.max_memory_allocated() - before < layer.weight.nbytes // 4
     assert layer.weight.main_grad.any()
+
+
+def test_a_weight_used_twice_is_overwritten_once(device):
+    fused, ordinary = make("Linear", device, fuse_wgrad_accumulation=True), make("Linear", device)
+    fused.weight.main_grad = torch.ones_like(fused.weight, dtype=torch.float32)
+    x, grad = batch(device)
+    ordinary(ordinary(x)).backward(grad)
+    for _ in range(2):
+        fused(fused(x, True), True).backward(grad)
+        assert (fused.weight.main_grad - ordinary.weight.grad).norm() <= 2**-7 * ordinary.weight.grad.norm()
+
+
+def test_a_delayed_gradient_is_not_lost_or_spoiled(device):
+    layer, (x, grad) = make("Linear", device, delay_wgrad_compute=True, fuse_wgrad_accumulation=True), batch(device)
+    layer(x).backward(grad)
+    with pytest.raises(ValueError, match="main_grad is missing"):
+        layer.backward_dw()
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    layer.backward_dw()
+    assert layer.weight.main_grad.any()
+    layer(x).backward(grad)
+    x.zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        layer.backward_dw()
+
+
+def test_a_computed_weight_is_refused(device):
+    layer = torch.nn.utils.parametrizations.weight_norm(make("Linear", device, delay_wgrad_compute=True))
+    with pytest.raises(ValueError, match="computed from other tensors"):
+        layer(batch(device)[0])
