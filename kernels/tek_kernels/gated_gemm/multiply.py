@@ -53,7 +53,7 @@ def fetch(operands: gl.tuple, ring: gl.tuple, factors: gl.tensor, sizes: gl.tupl
         for k in range(0, sizes[2], 128):
             stage = step % STAGES
             if factors is not None:
-                first, stride = (k // 128).to(gl.int64) * sizes[3] + row0, (sizes[2] + 511) // 512 * 4
+                first, stride = gl.cast(k // 128, gl.int64) * sizes[3] + row0, (sizes[2] + 511) // 512 * 4
                 of_rows = gl.load(operands[2] + first + lane, mask=lane < sizes[3] - row0, other=0.0)
                 of_gate = gl.load(operands[3] + (col0 // 128 * stride + k // 128))
                 of_linear = gl.load(operands[3] + ((sizes[1] + col0) // 128 * stride + k // 128))

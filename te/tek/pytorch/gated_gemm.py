@@ -20,9 +20,9 @@ from tek_kernels.layout import padded
 from tek_kernels.plan import Array
 from tek_kernels.spec import QuantSpec
 
-#: With fewer tiles for each multiprocessor, little of the activation runs beside a product.
-_LEAST_TILES = 2
-TRIAL = False
+#: The least tiles for each multiprocessor, and the least depth, at which enough of the activation runs beside a product
+#: to beat the library. The kernels that promote their sums have more to finish, in fewer registers.
+_LEAST = {"fast": (2, 0), "promoting": (8, 1024)}
 
 
 @cached
@@ -30,14 +30,14 @@ def _source(
     gemm: Gemm, kind: Activation, cast: QuantSpec, m: int, n: int, k: int, dtype: torch.dtype, backward: bool
 ) -> tuple[Source, int, int] | None:
     """The op for a product [m, n], and where each operand's scales lie in its copy; None if the library is better."""
-    if (backward or gemm.a.block) and not TRIAL:
-        return None
-    if arch_of(gemm.device) != 90 or why_no_kernels(90) or not (gemm.fast or backward or gemm.a.block):
+    promoting = backward or gemm.a.block
+    if arch_of(gemm.device) != 90 or why_no_kernels(90) or not (gemm.fast or promoting):
         return None
     programs, name = torch.cuda.get_device_properties(gemm.device).multi_processor_count, dtype_name(dtype)
     if why_not(kind, gemm.a, gemm.b, cast, name, backward) or n % (TILE if backward else 2 * TILE):
         return None
-    if m < TILE or m * n < _LEAST_TILES * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
+    tiles, depth = _LEAST["promoting" if promoting else "fast"]
+    if m < TILE or k < depth or m * n < tiles * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
         return None
     a, b, depth = copy_pack(gemm.a, m, k), copy_pack(gemm.b, n, k), padded(gemm.a, k)
     inputs = {"a_data": Array((m, depth), "uint8"), "b_data": Array((n, depth), "uint8")}

@@ -1,4 +1,4 @@
-"""The fused first half of an MLP against its separate steps."""
+"""An MLP with its fused GEMMs, against the separate steps."""
 
 import pytest
 import torch
@@ -19,16 +19,16 @@ def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
     request.addfinalizer(runner.clear_cache)
     batches = [[randn(3, 700, 200, device=device, seed=2 * i + j) for j in range(2)] for i in range(2)]
 
-    def history():
+    def history(least):
+        monkeypatch.setattr(gated_gemm, "_LEAST", dict.fromkeys(gated_gemm._LEAST, (least, least)))
         runner.clear_cache()
         torch.manual_seed(0)
         mlp = te.LayerNormMLP(200, 4224, bias=False, activation="swiglu", params_dtype=torch.bfloat16, device=device)
         return train(mlp, inside(RECIPES[name](), mlp), batches)
 
-    fused = history()
+    fused = history(0)
     ran = {choice.op for choice in choices.made() if choice.op.startswith(f"gated gemm swiglu {name}")}
     assert {op.endswith("backward") for op in ran} == {False, name != "block"}
-    monkeypatch.setattr(gated_gemm, "_LEAST_TILES", 10**9)
-    for got, want in zip(fused, history(), strict=True):
+    for got, want in zip(fused, history(10**9), strict=True):
         for key in want:
             assert (got[key].float() - want[key].float()).norm() <= 2**-8 * want[key].float().norm(), key
