@@ -12,7 +12,7 @@ from tek_validation.parity.compare import relative_error
 torch = pytest.importorskip("torch")
 
 from tek.pytorch import DotProductAttention, autocast  # noqa: E402
-from tek.pytorch.attention import backends  # noqa: E402
+from tek.pytorch.attention import backends, cudnn  # noqa: E402
 from tek_validation.parity.attention_module import Case, Trial, budget  # noqa: E402
 
 pytestmark = pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
@@ -111,6 +111,28 @@ def test_backend(frontend, backend, name, evidence):
             raise
         evidence.not_applicable(str(refusal))
     expect_close(evidence, got, trial.model(), budget(trial.case.dtype))
+
+
+IN_PARTS = {
+    "by-batch": Case((72,) * 6, scale=0.11),
+    "by-batch-and-heads": Case(heads=(8, 4), scale=0.11),
+    "by-heads-sbhd": Case((72,), heads=(8, 8), layout="sbhd", packed=("qkv_layer", -2), scale=0.11),
+    "sbhd-sink": Case(heads=(8, 4), layout="sbhd", softmax="learnable", scale=0.11),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", IN_PARTS)
+def test_backward_in_parts(frontend, name, evidence, monkeypatch):
+    """Small cases, cut up as large ones are. Their scale is their own, so no plan from another check serves them."""
+    require_backend(frontend, "cudnn")
+    if frontend.arch != 90:
+        evidence.not_applicable("the backward pass is cut up only on Hopper")
+    monkeypatch.setattr(cudnn, "_PART", 1)
+    trial = Trial(IN_PARTS[name])
+    with backends.only("cudnn"):
+        got = trial.run(DotProductAttention, "cuda")
+    expect_close(evidence, got, trial.model(), budget("bfloat16"))
 
 
 #: Only the Triton kernel gives the largest logit, so these run its forward pass and the named backend's backward pass.

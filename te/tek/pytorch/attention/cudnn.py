@@ -1,5 +1,7 @@
 """The two backends that run on cuDNN: its own frontend, and torch's SDPA ops, which need nothing else installed."""
 
+import math
+import os
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from tek.pytorch.attention import cudnn_graphs as graphs
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import OFFSETS, BackwardPass, ForwardPass, Inputs, Problem, Unsupported
 from tek.pytorch.device import allocator, arch_of, dense
+
+#: The least batch x heads x queries x keys x head size that is worth a backward launch of its own, on an H100.
+_PART = 2**36
 
 
 def _require(conditions: dict[str, Any]) -> None:
@@ -157,8 +162,22 @@ def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
     return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 
+def _in_parts(spec: graphs.Spec) -> graphs.Spec:
+    """Cut a large causal pass into up to eight parts: by sequences, and then single sequences by heads."""
+    # Each part of `lse` must start at a multiple of 16 bytes.
+    plain = spec.window == (-1, 0) and not (spec.padded or spec.dropout or spec.seqlens[0] % 4)
+    # With one hardware queue the parts would run one after another, which is slower than the whole.
+    if not plain or arch_of(spec.device) != 90 or os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+        return spec
+    worth = math.prod(spec.dims("q")) * spec.seqlens[1] // _PART
+    count = next((count for count in (8, 4, 2) if count <= worth), 1)
+    by_batch = math.gcd(count, spec.batch)
+    by_heads = math.gcd(count // by_batch, spec.heads[1]) if by_batch == spec.batch else 1
+    return spec._replace(parts=(by_batch, by_heads))
+
+
 def frontend_backward(problem: Problem) -> BackwardPass:
-    spec = _spec(problem, backward=True)
+    spec = _in_parts(_spec(problem, backward=True))
     graph, extras, strides = graphs.backward(spec), _Extras(spec), problem.operands.strides
     new_dq, new_dk, new_dv = (allocator(tuple(shape), spec.dtype, spec.device) for shape in problem.operands.shapes)
 

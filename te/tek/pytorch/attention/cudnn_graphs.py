@@ -4,6 +4,7 @@ cuDNN orders every tensor as [batch, heads, sequence, width]. The strides say ho
 """
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,17 +40,29 @@ class Spec(NamedTuple):
     padded: bool = False
     sink: bool = False
     tokens: tuple[int, int] | None = None
+    parts: tuple[int, int] = 1, 1  # the graph takes one of this many equal slices of the batch, and of the heads
 
-    def dims(self, name: str) -> tuple[int, int, int, int]:
+    def whole_dims(self, name: str) -> tuple[int, int, int, int]:
         side = name in RAGGED[4:]
         width = 1 if name == "lse" else self.widths[name in ("v", "dv", "out")]
         return self.batch, self.heads[side], self.seqlens[side], width
+
+    def dims(self, name: str) -> tuple[int, int, int, int]:
+        batch, heads, seqlen, width = self.whole_dims(name)
+        return batch // self.parts[0], heads // self.parts[1], seqlen, width
+
+    def starts_of(self, name: str) -> list[int]:
+        """How many bytes into a tensor each part starts."""
+        (batch, heads, *_), (batch_stride, head_stride, _) = self.dims(name), self.strides_of(name)
+        size = 4 if name == "lse" else self.dtype.itemsize
+        places = itertools.product(*map(range, self.parts))
+        return [(i * batch * batch_stride + j * heads * head_stride) * size for i, j in places]
 
     def strides_of(self, name: str) -> Strides:
         """Whatever is not an input is dense in the layout."""
         if name in ("q", "k", "v"):
             return self.strides["qkv".index(name)]
-        batch, heads, seqlen, width = self.dims(name)
+        batch, heads, seqlen, width = self.whole_dims(name)
         if name == "lse" and not self.tokens:
             return heads * seqlen, seqlen, 1
         if self.layout == "sbhd":
@@ -74,9 +87,13 @@ class _Handles(threading.local):
 
     def __init__(self) -> None:
         self.by_device: dict[int, list[int]] = {}
+        self.side_streams = functools.cache(lambda index: (torch.cuda.Stream(index), torch.cuda.Stream(index)))
 
     def current(self, index: int) -> int:
-        stream, entry = raw_stream(index), self.by_device.get(index)
+        return self.on(index, raw_stream(index))
+
+    def on(self, index: int, stream: int) -> int:
+        entry = self.by_device.get(index)
         if entry is None:
             entry = self.by_device[index] = [frontend()[0].create_handle(), -1]
         if entry[1] != stream:
@@ -100,6 +117,7 @@ class Graph:
             handle=_handles.current(self._index),
         )
         self._offsets: dict[str, Any] = {}
+        self._starts: dict[int, list[int]] = {}
 
     @staticmethod
     def _type(dtype: torch.dtype) -> Any:
@@ -127,13 +145,20 @@ class Graph:
             tensor.set_ragged_offset(self._offsets[like])
         return tensor
 
+    def _declare(self, name: str, like: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        dims, strides = self.spec.dims(like), (*self.spec.strides_of(like), 1)
+        self._starts[self._uid(name)] = self.spec.starts_of(like)
+        if like == "lse" and self.spec.parts[1] > 1:  # a part is then one sequence, so its `lse` is dense
+            strides = dims[1] * dims[2], *strides[1:]
+        return dims, strides
+
     def input(self, name: str, like: str = "", dtype: torch.dtype | None = None) -> Any:
         like, kind = like or name, self._type(dtype or self.spec.dtype)
-        dims, strides = self.spec.dims(like), (*self.spec.strides_of(like), 1)
+        dims, strides = self._declare(name, like)
         return self._ragged(self.graph.tensor(dims, strides, kind, name=name, uid=self._uid(name)), like)
 
     def output(self, tensor: Any, name: str, dtype: torch.dtype | None = None) -> None:
-        dims, strides = self.spec.dims(name), (*self.spec.strides_of(name), 1)
+        dims, strides = self._declare(name, name)
         self._ragged(tensor, name).set_output(True).set_dim(dims).set_stride(strides).set_uid(self._uid(name))
         tensor.set_data_type(self._type(dtype or self.spec.dtype))
 
@@ -162,9 +187,24 @@ class Graph:
 
     def run(self, tensors: dict[str, Tensor]) -> None:
         """There may be more tensors than the graph takes."""
-        workspace = self._workspace()
         pack = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
+        if self.spec.parts != (1, 1):
+            return self._run_parts(pack)
+        workspace = self._workspace()
         self.graph.execute(pack, workspace.data_ptr(), _handles.current(self._index))
+
+    def _run_parts(self, pack: dict[int, int]) -> None:
+        """Parts take turns on two streams, so that one's small kernels fill the SMs that another's last tiles leave."""
+        main, sides = torch.cuda.current_stream(), _handles.side_streams(self._index)
+        workspaces = self._workspace(), self._workspace()
+        for side in sides:
+            side.wait_stream(main)
+        for part in range(self.spec.parts[0] * self.spec.parts[1]):
+            moved = {uid: address + self._starts[uid][part] for uid, address in pack.items()}
+            handle = _handles.on(self._index, sides[part % 2].cuda_stream)
+            self.graph.execute(moved, workspaces[part % 2].data_ptr(), handle)
+        for side in sides:
+            main.wait_stream(side)
 
 
 @functools.cache

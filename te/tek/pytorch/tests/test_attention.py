@@ -314,6 +314,18 @@ def test_backends_say_why_they_decline():
         attention()(*x)
 
 
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+@pytest.mark.parametrize("name", ["out", "dk", "lse"])
+def test_the_parts_of_a_graph_are_slices_of_its_tensors(layout, name):
+    spec = cudnn_graphs.Spec(None, torch.half, layout, 4, (8, 4), (12, 20), (32, 16), None, 1.0, (-1, 0), False)
+    spec, order = spec._replace(parts=(2, 4)), "bhsd" if name == "lse" else layout
+    sizes = dict(zip("bhsd", spec.whole_dims(name), strict=True))
+    x = torch.empty([sizes[axis] for axis in order], dtype=torch.float32 if name == "lse" else torch.half)
+    slices = [part for half in x.permute(*map(order.index, "bhsd")).chunk(2) for part in half.chunk(4, 1)]
+    assert spec.starts_of(name) == [part.data_ptr() - x.data_ptr() for part in slices]
+    assert (spec.dims(name), spec.strides_of(name)) == (slices[0].shape, slices[0].stride()[:3])
+
+
 @pytest.mark.gpu
 def test_new_numbers_of_sequences_and_tokens_build_no_graph(device, monkeypatch):
     pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
@@ -331,7 +343,7 @@ def test_new_numbers_of_sequences_and_tokens_build_no_graph(device, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout, tokens", [("bshd", 96), ("thd", 96), ("thd", 2048)])
+@pytest.mark.parametrize("layout, tokens", [("bshd", 96), ("bshd", 32768), ("thd", 96), ("thd", 2048)])
 def test_in_a_cuda_graph(device, layout, tokens):
     module = te.DotProductAttention(HEADS, 64, GROUPS, qkv_format=layout)
     x = operands(device, *((1, tokens) if layout == "bshd" else (tokens,)), dtype=torch.bfloat16, size=64)
