@@ -60,8 +60,11 @@ def _checked_target(inp: Tensor, target: Tensor) -> Tensor:
         raise ValueError("inp is a scalar; accepted: logits [..., vocabulary]")
     if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
         raise TypeError(f"target has type {target.dtype}; accepted: an integer type")
-    if target.numel() != math.prod(inp.shape[:-1]):
-        raise ValueError(f"target has shape {tuple(target.shape)}; accepted: {tuple(inp.shape[:-1])}")
+    tokens = [size for size in inp.shape[:-1] if size != 1]
+    if [size for size in target.shape if size != 1] not in (tokens, [math.prod(tokens)]):
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}; accepted: {tuple(inp.shape[:-1])}, or that flattened"
+        )
     if target.device != inp.device:
         raise ValueError(f"target is on {target.device}; accepted: {inp.device}, like inp")
     return target if target.dtype in (torch.int32, torch.int64) else target.long()
@@ -84,7 +87,8 @@ def parallel_cross_entropy(
 
     The mean leaves out ignored targets, and is 0 if there are no others. A target that is neither in the vocabulary nor
     `ignore_idx` makes its token's loss and gradient NaN. With `overwrite_input`, backward writes the gradient over
-    `inp`, and so can run only once. `is_cg_capturable` and `_input`, the old name of `inp`, are deprecated.
+    `inp`, and so can run only once; under saved-tensor hooks it does not. `is_cg_capturable` and `_input`, the old name
+    of `inp`, are deprecated.
     """
     if _input is not None:
         warnings.warn("_input is deprecated: use inp", FutureWarning, stacklevel=3)
@@ -96,5 +100,7 @@ def parallel_cross_entropy(
     if dist_process_group is not None and (ranks := torch.distributed.get_world_size(dist_process_group)) != 1:
         raise NotImplementedError(f"dist_process_group has {ranks} ranks; accepted: None or a group of one")
     inp = plain(inp, "inp")
-    options = CrossEntropy(label_smoothing, bool(reduce_loss), ignore_idx, bool(overwrite_input))
+    # Under saved-tensor hooks, as in a checkpoint, autograd cannot notice that another user's logits were overwritten.
+    overwrite = bool(overwrite_input) and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    options = CrossEntropy(label_smoothing, bool(reduce_loss), ignore_idx, overwrite)
     return _CrossEntropy.apply(inp, _checked_target(inp, plain(target, "target")), options)

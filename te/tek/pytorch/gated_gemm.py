@@ -36,8 +36,8 @@ def _source(
     programs, name = torch.cuda.get_device_properties(gemm.device).multi_processor_count, dtype_name(dtype)
     if why_not(kind, gemm.a, gemm.b, cast, name, backward) or n % (TILE if backward else 2 * TILE):
         return None
-    tiles, depth = _LEAST["promoting" if promoting else "fast"]
-    if m < TILE or k < depth or m * n < tiles * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
+    tiles, shallowest = _LEAST["promoting" if promoting else "fast"]
+    if m < TILE or k < shallowest or m * n < tiles * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
         return None
     a, b, depth = copy_pack(gemm.a, m, k), copy_pack(gemm.b, n, k), padded(gemm.a, k)
     inputs = {"a_data": Array((m, depth), "uint8"), "b_data": Array((n, depth), "uint8")}

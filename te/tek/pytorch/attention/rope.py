@@ -55,6 +55,14 @@ class RotaryPositionEmbedding(torch.nn.Module):
         exponents = torch.arange(0, rotary, 2, dtype=torch.float32, device=resolve_device(None)) / rotary
         self.register_buffer("inv_freq", 1.0 / rotary_base**exponents)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Casting a model leaves the frequencies in FP32: in BF16, position 8192 would be several radians off."""
+        exact = self.inv_freq
+        super()._apply(fn, recurse)
+        if self.inv_freq.dtype is not exact.dtype:
+            self.inv_freq = exact.to(self.inv_freq.device)
+        return self
+
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
         positions = torch.arange(max_seq_len, dtype=torch.float32, device=self.inv_freq.device) + offset
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
@@ -103,10 +111,9 @@ def _source(options: Rope, tables: _Tables, shape: torch.Size, dtype: torch.dtyp
 
 def _table(name: str, x: Any) -> Tensor:
     """Angles as dense FP32, and indices as dense int32."""
-    angles = name.endswith("freqs")
-    if not isinstance(x, Tensor) or x.is_floating_point() != angles:
-        given = f"a tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"{name} is {given}; accepted: a tensor of {'floats' if angles else 'integers'}")
+    x, angles = plain(x, name), name.endswith("freqs")
+    if x.is_floating_point() != angles:
+        raise TypeError(f"{name} is a tensor of {x.dtype}; accepted: a tensor of {'floats' if angles else 'integers'}")
     dtype = torch.float32 if angles else torch.int32
     x = x if x.dtype is dtype else x.to(dtype)
     return dense(x) if angles else x.contiguous()

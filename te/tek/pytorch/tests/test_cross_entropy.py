@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tek.pytorch.cross_entropy import parallel_cross_entropy
 from tek.pytorch.tests.support import assert_same, randn
@@ -101,6 +102,16 @@ def test_overwritten_logits_cannot_be_used_again(logits, target):
         loss.backward()
 
 
+def test_a_checkpoint_keeps_the_logits_that_another_op_saved(logits, target):
+    def capped(x, labels, **options):
+        return parallel_cross_entropy(x.tanh(), labels, **options)
+
+    got = both_ways(
+        lambda *inputs: checkpoint(capped, *inputs, overwrite_input=True, use_reentrant=False), logits, target
+    )
+    assert_same(got, both_ways(capped, logits, target))
+
+
 @pytest.mark.gpu
 @pytest.mark.claim("te-2.19", 3273)
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -151,6 +162,7 @@ def test_process_groups(logits, target, monkeypatch):
         (lambda x, y: {"inp": x[..., :0]}, r"has shape \(15, 0\)"),
         (lambda x, y: {"inp": x.sum()}, "inp is a scalar"),
         (lambda x, y: {"target": y[1:]}, r"target has shape \(2, 5\)"),
+        (lambda x, y: {"target": y.T}, r"target has shape \(5, 3\)"),
         (lambda x, y: {"target": y.float()}, "target has type torch.float32"),
         (lambda x, y: {"target": y.to("meta")}, "target is on meta"),
         (lambda x, y: {"target": [1]}, "target is a list"),

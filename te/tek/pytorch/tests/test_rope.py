@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tek.pytorch.attention.rope import (
     QKVSplit,
@@ -143,6 +144,13 @@ def test_table(options, length, offset, step):
         assert list(module.state_dict()) == ["inv_freq"]
 
 
+def test_casting_a_model_leaves_the_angles_exact():
+    model = torch.nn.Sequential(RotaryPositionEmbedding(64))
+    before = model(8192)
+    assert_same(model.bfloat16()(8192), before)
+    assert model.to("meta", torch.float16)(8).is_meta
+
+
 @pytest.mark.parametrize(
     "change, message",
     [
@@ -152,7 +160,8 @@ def test_table(options, length, offset, step):
         (lambda t, f: {"freqs": f[:9]}, r"freqs is float32\[9, 16\].*at least 10"),
         (lambda t, f: {"freqs": f[..., :3]}, "freqs is .*an even width"),
         (lambda t, f: {"t": t[..., :8]}, "freqs is .*up to 8"),
-        (lambda t, f: {"freqs": None}, "freqs is NoneType"),
+        (lambda t, f: {"freqs": None}, "freqs is a NoneType"),
+        (lambda t, f: {"freqs": TwoTensor(f, f)}, "freqs is a TwoTensor, which has no memory"),
         (lambda t, f: {"freqs": f.to("meta")}, "freqs is on meta"),
         (lambda t, f: {"tensor_format": "bhsd"}, "tensor_format is 'bhsd'"),
         (lambda t, f: {"t": t[0], "tensor_format": "thd"}, "cu_seqlens is nothing"),
