@@ -10,7 +10,7 @@ SCALINGS = ("delayed", "current", "block", "mx", "nvfp4")
 ARCHITECTURES = (80, 89, 90, 100, 103, 120, 121)
 # Triton aborts the process, rather than raising, on a target that its LLVM does not know.
 _COMPILABLE = frozenset((*ARCHITECTURES, 86, 87))
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON, _NEWEST_GLUON = (3, 6), (3, 7)
 
 _NATIVE_FROM = {
     "delayed": (89, "FP8"),
@@ -33,16 +33,25 @@ def why_not_native(scaling: str, arch: int) -> str:
 
 
 @functools.cache
+def _triton_version() -> tuple[int, ...] | None:
+    try:
+        return tuple(int(part) for part in importlib.metadata.version("triton").split(".")[:2])
+    except importlib.metadata.PackageNotFoundError:  # NGC and torch nightlies ship it under other names
+        return None
+
+
+def has_gluon() -> bool:
+    """Whether this is a Triton that the Gluon kernels are known to build with. That language is still changing."""
+    return _OLDEST_TRITON <= (_triton_version() or ()) <= _NEWEST_GLUON
+
+
+@functools.cache
 def why_no_triton() -> str:
     """Why Triton cannot be used; empty if it can. Does not import it."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    try:
-        version = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:  # NGC and torch nightlies ship it under other names
-        return ""
-    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
-        return f"Triton {version} is older than {'.'.join(map(str, _OLDEST_TRITON))}"
+    if (version := _triton_version()) and version < _OLDEST_TRITON:
+        return "Triton {}.{} is older than {}.{}".format(*version, *_OLDEST_TRITON)
     return ""
 
 

@@ -103,7 +103,7 @@ def attention_dq_kernel(
     B: tl.constexpr,
 ) -> None:
     """dq = scale dS·K for a tile of one head's queries. Leaves their log-sums and δ, aligned, for the other kernels."""
-    sequence, head, first = locate(call.queries, call.batch, B.rows, True)
+    sequence, head, first = locate(tl.program_id(0), call.queries, call.batch, B.rows, True)
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= queries[2]:
         return
@@ -159,7 +159,7 @@ def attention_dkdv_kernel(
     B: tl.constexpr,
 ) -> None:
     """dk = scale dSᵀ·Q and dv = Pᵀ·dout for a tile of one head's keys, over all the query heads that share it."""
-    sequence, kv_head, first = locate(call.keys, call.batch, B.columns, False)
+    sequence, kv_head, first = locate(tl.program_id(0), call.keys, call.batch, B.columns, False)
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= keys[2]:
         return

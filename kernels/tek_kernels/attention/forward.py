@@ -17,7 +17,7 @@ FP8_SHIFT, FP8_UNSHIFT = tl.constexpr(8), tl.constexpr(2.0**-8)
 
 
 @triton.jit
-def _softmax_step(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, mass: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def softmax_step(scores: tl.tensor, scale: tl.tensor, top: tl.tensor, mass: tl.tensor, B: tl.constexpr) -> tl.tuple:
     """A tile's weights, the factor on what came before it, and each row's new maximum and sum of weights."""
     highest = tl.max(scores, 1)
     highest = tl.maximum(top, highest * scale if B.folded else highest)
@@ -46,7 +46,7 @@ def _add_values(
 
 
 @triton.jit
-def _normalizer(
+def normalizer(
     top: tl.tensor, mass: tl.tensor, unit: tl.tensor, call: tl.tuple, head: tl.tensor, B: tl.constexpr
 ) -> tl.tuple:
     """Each row's log-sum, and what to multiply its weighted sum by. `mass` is the sum of exp(score - top)."""
@@ -80,7 +80,7 @@ def attention_forward_kernel(
     Reads q once, and the tiles of k and v that the window reaches. Under a causal mask later queries have more to
     do, so they start first.
     """
-    sequence, head, first = locate(call.queries, call.batch, B.rows, True)
+    sequence, head, first = locate(tl.program_id(0), call.queries, call.batch, B.rows, True)
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= queries[2]:
         return
@@ -113,14 +113,14 @@ def attention_forward_kernel(
             scale *= q_step * fp8.step_of(k_codes, granule + index, B)
             v_step = fp8.step_of(v_codes, granule + index, B)
         scores = scores_of(heads.inner(q_tile, k_tile, B), scale, call, place, band, False, B)
-        weights, decay, top, mass = _softmax_step(scores, scale, top, mass, B)
+        weights, decay, top, mass = softmax_step(scores, scale, top, mass, B)
         if call.seed is not None:
             weights = tl.where(kept_of(call, place, False, B), weights, 0.0)
         if B.fp8:
             decay, unit = decay * (unit / v_step), v_step
         total = _add_values(total, decay[:, None], weights, v_stream, index, B)
 
-    log_sum, factor = _normalizer(top, mass, unit, call, head, B)
+    log_sum, factor = normalizer(top, mass, unit, call, head, B)
     heads.store(
         heads.view_of(out, sequence, head, queries, B.v_size), first, queries[2], total, factor[:, None], B.v_size, B
     )

@@ -33,7 +33,7 @@ def _quantize(
     TRANSPOSED: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
-    sequence, head, first = locate(side, batch, B.granule, False)
+    sequence, head, first = locate(tl.program_id(0), side, batch, B.granule, False)
     span = span_of(side, sequence, batch)
     if first < span[2]:
         tile = heads.load(heads.view_of(x, sequence, head, span, SIZE, pages), first, B.granule, SIZE)

@@ -52,12 +52,14 @@ def _tiles(side: tl.tuple, batch: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(side: tl.tuple, batch: tl.tensor, TILE: tl.constexpr, LAST_FIRST: tl.constexpr) -> tl.tuple:
-    """This program's sequence and head, and the place in that sequence of its tile, which may be beyond the end."""
+def locate(
+    index: tl.tensor, side: tl.tuple, batch: tl.tensor, TILE: tl.constexpr, LAST_FIRST: tl.constexpr
+) -> tl.tuple:
+    """The sequence and head of the tile with this number, and its place in that sequence, perhaps beyond the end."""
     tiles = _tiles(side, batch, TILE)
     lanes = side.heads if side.packed else batch * side.heads
-    before = tl.program_id(0) // tiles // SECTION * SECTION
-    rest, width = tl.program_id(0) - before * tiles, tl.minimum(lanes - before, SECTION)
+    before = index // tiles // SECTION * SECTION
+    rest, width = index - before * tiles, tl.minimum(lanes - before, SECTION)
     tile, lane = rest // width, before + rest % width
     if LAST_FIRST:
         tile = tiles - 1 - tile

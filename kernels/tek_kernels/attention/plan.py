@@ -11,6 +11,7 @@ from tek_kernels.attention.options import Attention
 from tek_kernels.attention.problem import GRADIENTS, Side, dbias_array, problem_of, reads_in_place, score_steps
 from tek_kernels.attention.tiles import Tile
 from tek_kernels.formats import ITEMSIZE
+from tek_kernels.hardware import has_gluon
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, map_bundle
 
 #: The axes of an array in each format: batch or page, token, head.
@@ -196,15 +197,28 @@ class _Planner:
         return Plan(self.inputs, self.outputs, tuple(self.launches), self.scratch, (), updated, self.views)
 
 
+def _suits_gluon(build: Build, options: Attention) -> bool:
+    plain = build.tma and build.folded and not (options.fp8 or options.dropout)
+    return build.arch == 90 and plain and parts_of(build.qk_size) == parts_of(build.v_size) == (128,) and has_gluon()
+
+
 def plan_forward(options: Attention, inputs: Mapping[str, Array], arch: int) -> Plan:
     planner = _Planner(options, inputs, arch, backward=False)
-    problem, tile = planner.problem, planner.tiles.forward
+    problem = planner.problem
     planner.outputs = {"out": problem.out, "lse": problem.lse} | ({"row_max": problem.lse} if options.max_logit else {})
     planner.outputs |= {f"{name}_rounded": inputs[name] for name in "qkv" if options.rounded}
     codes = planner.quantize(problem.kv, "k", "v", transposed=True)
-    writes = "out", "lse", "row_max", "q_rounded"
-    grid, arrays = planner.tile_count(problem.q, tile.rows), planner.arrays("q", "k", "v", *writes)
-    planner.launch("forward:attention_forward_kernel", tile, grid, writes, call=planner.call, **arrays, **codes)
+    writes = "out", "lse", "row_max", "q_rounded", "counter"
+    arguments: dict[str, Any] = {"call": planner.call, **planner.arrays("q", "k", "v", *writes), **codes}
+    if _suits_gluon(planner.build, options) and (total := planner.tile_count(problem.q, tiles.GLUON.rows)):
+        planner.scratch["counter"], planner.numbers["sizes"]["total"] = Array((1,), "int32"), total
+        grid, own = min(total, tiles.HOPPER_SMS), {"counter": "counter", "total": "total"}
+        planner.launch("hopper:attention_hopper_kernel", tiles.GLUON, grid, writes, **arguments, **own)
+        return replace(planner.plan(), zeroed=("counter",))
+    tile = planner.tiles.forward
+    planner.launch(
+        "forward:attention_forward_kernel", tile, planner.tile_count(problem.q, tile.rows), writes, **arguments
+    )
     return planner.plan()
 
 

@@ -182,7 +182,7 @@ def forward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tenso
 
 def _bias_gradient(call: _Call, parts: list[Tensor]) -> Tensor:
     xp, (shape, dtype) = call.xp, dbias_array(call.problem)
-    total = sum(parts[1:], parts[0]) if shape[2] == 1 else xp.concatenate(parts, 2)
+    total: Tensor = sum(parts) if shape[2] == 1 else xp.concatenate(parts, 2)
     for axis in (2, 3):  # packed sequences may be shorter than the bias
         place = xp.arange(shape[axis])
         spare = xp.broadcast_to(xp.constant(0.0), (*total.shape[:axis], 1, *total.shape[axis + 1 :]))

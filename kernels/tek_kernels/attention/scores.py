@@ -138,7 +138,7 @@ def _evaluate(
 
 
 @triton.jit
-def _on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Whether some of the tile that starts here is hidden."""
     rows, columns, low, high = band
     last_row, last_column = row + (ROWS - 1), column + (COLUMNS - 1)
@@ -146,7 +146,7 @@ def _on_edge(row: tl.tensor, column: tl.tensor, band: tl.tuple, ROWS: tl.constex
 
 
 @triton.jit
-def _masked(scores: tl.tensor, row: tl.tensor, column: tl.tensor, band: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
+def masked(scores: tl.tensor, row: tl.tensor, column: tl.tensor, band: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
     rows, columns, low, high = band
     if FLIPPED:
         index, least, most = row, column - high, tl.where(column < columns, tl.minimum(column - low, rows - 1), -1)
@@ -171,9 +171,9 @@ def scores_of(
     scores = product if B.folded else product * scale
     if len(B.steps) > 0:
         scores = _evaluate(scores, scores, call, place, band, FLIPPED, False, B)
-    if _on_edge(place[2], place[3], band, B.rows, B.columns):
+    if on_edge(place[2], place[3], band, B.rows, B.columns):
         row, column = _indices(place, FLIPPED, B)
-        scores = _masked(scores, row, column, band, FLIPPED)
+        scores = masked(scores, row, column, band, FLIPPED)
     return scores
 
 

@@ -42,6 +42,8 @@ _HOPPER_FP8 = {
     192: Tiles(Tile(64, 64, 4, 3, 168), Tile(128, 64, 8, 2), Tile(32, 64, 4, 2)),
     256: Tiles(Tile(64, 64, 4, 2), Tile(128, 32, 8, 2), Tile(32, 64, 8, 2)),
 }
+#: The tile of `hopper`'s kernel, and the most multiprocessors that it could run on.
+GLUON, HOPPER_SMS = Tile(128, 128, 4, 2, 168), 132
 #: By the bytes of a head, small enough for the 99 KiB of shared memory that every architecture has.
 _ANYWHERE = {
     128: Tiles(Tile(128, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),

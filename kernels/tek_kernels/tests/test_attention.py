@@ -30,15 +30,15 @@ def plans(options, inputs):
     return forward, ATTENTION_BACKWARD.plan(options, {**inputs, **forward.outputs, "dout": forward.outputs["out"]}, 90)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_lengths_windows_scales_and_rates_compile_nothing(fp8):
+@pytest.mark.parametrize("fp8, rate", [(False, 0), (False, 0.1), (True, 0.1)])
+def test_lengths_windows_scales_and_rates_compile_nothing(fp8, rate):
     def variants(tokens, sequences, **changes):
         inputs = packed(tokens, sequences) | {"seed": Array((2,), "int32")}
         both = plans(replace(THD, fp8=fp8, **changes), inputs)
         return [variant_of(plan, launch, 90) for plan in both for launch in plan.launches]
 
-    first = variants(4096, 4, dropout=0.1)
-    assert first == variants(1, 1, dropout=0.5, scale=0.3) == variants(99_999, 777, dropout=0.1, window=(17, -1))
+    first = variants(4096, 4, dropout=rate)
+    assert first == variants(1, 1, dropout=5 * rate, scale=0.3) == variants(99_999, 777, dropout=rate, window=(17, -1))
 
 
 @pytest.mark.parametrize(

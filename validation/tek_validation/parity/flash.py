@@ -102,6 +102,21 @@ CASES = {
     "fp8-192-128": Case(replace(CAUSAL, fp8=True), (150, 40), (150, 40), "float16", sizes=(192, 128)),
     "fp8-bias-dropout": _biased("1hqk", Attention(fp8=True, dropout=0.1)),
 }
+#: Several times the tiles that a GPU runs at once, so that a program which stays takes empty, short and long ones.
+_CROWDED = Case(
+    replace(THD, window=(200, 0), bottom_right=True, max_logit=True, longest=(520, 520)),
+    (300, 0, 1, 150, 520, 64),
+    (400, 5, 0, 100, 520, 64),
+    heads=(24, 2),
+    sizes=(128, 112),
+    gap=130,
+    extras=SINK,
+)
+LARGE_CASES = {
+    "crowded": _CROWDED,
+    "crowded-fp8": replace(_CROWDED, options=replace(_CROWDED.options, fp8=True, rounded=True)),
+    "crowded-fp16": Case(Attention("sbhd", "sbhd"), (260, 9, 130), (260, 300, 1), "float16", (48, 48), (104, 128)),
+}
 
 
 def _roundoff(case: Case) -> float:

@@ -12,7 +12,16 @@ from tek_validation.gpus import find_driver
 from tek_validation.parity import budgets
 from tek_validation.parity.catalogue import case
 from tek_validation.parity.compare import expect_identical, relative_error
-from tek_validation.parity.flash import CASES, CAUSAL, THD, calls_of, expect_attention, expect_repeatable, run_both
+from tek_validation.parity.flash import (
+    CASES,
+    CAUSAL,
+    LARGE_CASES,
+    THD,
+    calls_of,
+    expect_attention,
+    expect_repeatable,
+    run_both,
+)
 from tek_validation.parity.flash_model import Case, Problem
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
@@ -20,7 +29,11 @@ QUICK = "thd-sink"
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
 PYTORCH = pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 #: JAX's runner differs from PyTorch's only in how it passes each kind of argument.
-RUNS = {"pytorch": CASES, "interpreter": CASES, "jax": (QUICK, "score-mod", "dropout", "paged", "fp8")}
+RUNS = {
+    "pytorch": CASES | LARGE_CASES,
+    "interpreter": CASES,
+    "jax": (QUICK, "score-mod", "dropout", "paged", "causal", "fp8"),
+}
 #: One for each row of the tables of tiles, with each thing that takes shared memory.
 PORTABLE = ("sbhd-fp16", "causal", "thd-256-window", "512", "256-fp32", "bias-128", "paged", "fp8", "fp8-192-128")
 
@@ -31,7 +44,7 @@ PORTABLE = ("sbhd-fp16", "causal", "thd-256-window", "512", "256-fp32", "bias-12
         case(
             f"{target}-{name}",
             target,
-            CASES[name],
+            RUNS["pytorch"][name],
             quick=name == QUICK and target != "jax",
             claim=2994 * ("fp8-thd" in name),
         )
@@ -57,9 +70,9 @@ def test_repeatable(frontend, name, evidence):
 
 @pytest.mark.full
 @TARGETS
-@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
-def test_nonfinite_values_reach_the_results_of_their_sequence_alone(target, fp8):
-    problem = Problem(Case(replace(THD, fp8=fp8, max_logit=True), (1,) * 7, (1,) * 7, heads=(1, 1)))
+@pytest.mark.parametrize("fp8, size", [(False, 32), (False, 128), (True, 32)], ids=["bf16", "bf16-128", "fp8"])
+def test_nonfinite_values_reach_the_results_of_their_sequence_alone(target, fp8, size):
+    problem = Problem(Case(replace(THD, fp8=fp8, max_logit=True), (1,) * 7, (1,) * 7, heads=(1, 1), sizes=(size, size)))
     q, k, v = (problem.inputs[name][:, 0, 0] for name in "qkv")
     q[0], k[1], v[2], v[3], problem.dout[5, 0, 0] = np.nan, np.nan, np.nan, np.inf, np.nan
     q[4], k[4] = np.inf, -1  # its only score is -inf
@@ -102,7 +115,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     offsets = np.arange(count + 1, dtype=np.int32) * 128
     try:
         many = few[frontend.put(np.arange(count, dtype=np.int32) % 13)]
-        for options in (CAUSAL, THD, replace(CAUSAL, fp8=True)):
+        for options in (CAUSAL, LARGE_CASES, THD, replace(CAUSAL, fp8=True)):
             want = _last_results(frontend, options, few, offsets[:14], 13)
             expect_identical(evidence, options.label, _last_results(frontend, options, many, offsets, 13), want)
         x = many.reshape(1, -1, 1, 32)[:, :46_464]  # whose square is over 2^31
