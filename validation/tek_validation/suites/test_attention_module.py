@@ -70,7 +70,7 @@ CASES = CUDNN_CASES | {
     "score-mod": replace(PLAIN, softcap="given"),
     "score-mod-derived": replace(THD, softcap="derived"),
 }
-QUICK = {("triton", "thd-gaps-sink"), ("sdpa", "causal"), ("cudnn", "thd")}
+QUICK = {("triton", "thd"), ("sdpa", "causal"), ("cudnn", "causal")}
 
 
 def device_of(frontend):
@@ -133,6 +133,21 @@ def test_backward_in_parts(frontend, name, evidence, monkeypatch):
     with backends.only("cudnn"):
         got = trial.run(DotProductAttention, "cuda")
     expect_close(evidence, got, trial.model(), budget("bfloat16"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+def test_large_causal(frontend, layout, evidence):
+    """Large enough for the Gluon forward pass and a backward pass in parts. The model takes one group of heads."""
+    frontend.require_gpu()
+    trial = Trial(Case((4096,), layout=layout, heads=(2, 1), sizes=(128, 128)))
+    copies = (2, 1, 16, 1) if layout == "bshd" else (1, 2, 16, 1)
+    leaves = [x.cuda().repeat(copies).requires_grad_() for x in trial.leaves.values()]
+    out = DotProductAttention(32, 128, 16, qkv_format=layout)(*leaves)
+    results = out.detach(), *torch.autograd.grad(out, leaves, trial.grad.cuda().repeat(copies[:3]))
+    for (name, want), got in zip(trial.model().items(), results, strict=True):
+        want = want.cuda().repeat(copies[: want.dim()])
+        evidence.error(name, float((got - want).norm() / want.norm()), budget("bfloat16"))
 
 
 #: Only the Triton kernel gives the largest logit, so these run its forward pass and the named backend's backward pass.

@@ -15,7 +15,7 @@ from tek.pytorch.attention.settings import Settings, check_choice
 from tek.pytorch.device import arch_of, current_index
 from tek.pytorch.runner import cached
 from tek_kernels import choices
-from tek_kernels.hardware import why_no_kernels
+from tek_kernels.hardware import has_gluon, why_no_kernels
 
 _RoundingPass = Callable[[Tensor, Tensor, Tensor, Inputs], tuple[Forward, Sequence[Tensor]]]
 
@@ -50,7 +50,7 @@ class Backend(NamedTuple):
     backward: Callable[[Problem], BackwardPass]
 
 
-#: Fastest first. The last can run anything: as Triton kernels where there are any, and otherwise as the reference.
+#: Fastest first, but see `_candidates`. The last can run anything, as Triton kernels or as the reference.
 BACKENDS = {
     "cudnn": Backend("cuDNN frontend", cudnn.frontend_forward, cudnn.frontend_backward),
     "sdpa": Backend("cuDNN through SDPA", cudnn.sdpa_forward, cudnn.sdpa_backward),
@@ -59,6 +59,8 @@ BACKENDS = {
 allowed: tuple[str, ...] = tuple(BACKENDS)
 #: On packed sequences up to this long, cuDNN's passes before and after its main kernels cost more than it gains.
 _SHORT = 1024
+#: From this length on, and this many queries over all heads, the Gluon kernel's causal forward pass beats cuDNN's.
+_LONG, _MANY = 4096, 2**18
 
 
 @contextlib.contextmanager
@@ -92,6 +94,19 @@ def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str
             choices.record("pytorch", label, backend.title, "; ".join(reasons))
             return backend, result
     raise NotImplementedError(f"no allowed backend can run {label}. {'; '.join(reasons)}")
+
+
+def _candidates(problem: Problem, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The backends to try for the forward and the backward pass: the kernel library alone, where it is the fastest."""
+    operands, arch, own = problem.operands, arch_of(problem.operands.device), ("triton",)
+    if "triton" not in names or why_no_kernels(arch):
+        return names, names
+    if problem.packing and max(problem.packing[1:]) <= _SHORT:
+        return own, own
+    q, _, v = operands.shapes
+    plain = not problem.inputs and problem.options.window == (-1, 0) and q[-1] == v[-1] == 128
+    large = min(operands.tokens) >= _LONG and q[:-1].numel() >= _MANY
+    return own if plain and large and arch == 90 and has_gluon() else names, names
 
 
 def _rounding_forward(problem: Problem) -> _RoundingPass:
@@ -128,16 +143,15 @@ def plan(
     options = replace(settings.options, **dict(changes))
     problem = Problem(options, operands, inputs, packing, training, deterministic)
     label, gpu = f"DotProductAttention {options.label}", operands.device.index
-    short = packing and max(packing[1:]) <= _SHORT and not why_no_kernels(arch_of(operands.device))
-    names = ("triton",) if short and "triton" in names else names
+    forward_names, names = _candidates(problem, names)
     if not training:
-        return Plan(_first(names, lambda one: one.forward(problem), f"{label} forward")[1], None, gpu)
+        return Plan(_first(forward_names, lambda one: one.forward(problem), f"{label} forward")[1], None, gpu)
     rounding = _rounding_forward(problem) if options.fp8 and options.kv_format != "paged" else None
     later = _after_fp8(problem, bf16_backward) if rounding else problem
     if options.dropout:  # each backend has its own way from a seed to a mask
         _, (forward, backward) = _first(names, lambda one: (one.forward(problem), one.backward(later)), label)
         return Plan(forward, backward, gpu, rounding)
-    first, forward = _first(names, lambda one: one.forward(problem), f"{label} forward")
+    first, forward = _first(forward_names, lambda one: one.forward(problem), f"{label} forward")
     second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
     # Torch's own autograd nodes take less host time than ours would around its ops.
     return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu, rounding)
