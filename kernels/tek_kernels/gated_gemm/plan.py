@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tek_kernels.activation.plan import plan_activation
 from tek_kernels.gated_gemm.options import GatedGemm
+from tek_kernels.hardware import has_gluon
 from tek_kernels.layout import copy_arrays
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs, round_up
 
@@ -69,7 +70,7 @@ def plan_gated_gemm(options: GatedGemm, inputs: Mapping[str, Array], arch: int) 
     )
     first, *later = plan.launches
     measured_elsewhere = first.constants["PASS"].spec.measured and "amax" in inputs
-    fused = arch == 90 and sizes["rows"] and not measured_elsewhere
+    fused = arch == 90 and has_gluon() and sizes["rows"] and not measured_elsewhere
     launches = (_fuse(options, gemm, first), *later) if fused else (gemm, first, *later)
     if not options.backward:
         return replace(plan, inputs=inputs, launches=launches, outputs={**plan.outputs, **product})

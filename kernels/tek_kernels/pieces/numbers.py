@@ -83,7 +83,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen_once(x: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """`widen`, hidden from Triton, which would move a later transpose ahead of it and compute all between twice."""
-    if ARCH == 0 or x.dtype == tl.float32:
+    if ARCH == 0 or x.dtype == tl.float32 or x.numel == 1:
         result = widen(x, ARCH)
     else:
         asm: tl.constexpr = _WIDEN_BF16 if x.dtype == tl.bfloat16 else _WIDEN_FP16

@@ -15,7 +15,7 @@ from tek_kernels.activation import Activation
 from tek_kernels.gated_gemm import GATED_GEMM, GatedGemm
 from tek_kernels.gated_gemm.options import why_not
 from tek_kernels.gated_gemm.plan import MAX_SIDE, TILE
-from tek_kernels.hardware import why_no_kernels
+from tek_kernels.hardware import has_gluon
 from tek_kernels.layout import padded
 from tek_kernels.plan import Array
 from tek_kernels.spec import QuantSpec
@@ -31,7 +31,7 @@ def _source(
 ) -> tuple[Source, int, int] | None:
     """The op for a product [m, n], and where each operand's scales lie in its copy; None if the library is better."""
     promoting = backward or gemm.a.block
-    if arch_of(gemm.device) != 90 or why_no_kernels(90) or not (gemm.fast or promoting):
+    if arch_of(gemm.device) != 90 or not has_gluon() or not (gemm.fast or promoting):
         return None
     programs, name = torch.cuda.get_device_properties(gemm.device).multi_processor_count, dtype_name(dtype)
     if why_not(kind, gemm.a, gemm.b, cast, name, backward) or n % (TILE if backward else 2 * TILE):

@@ -106,19 +106,25 @@ def is_quick(maker, spec):
 
 
 FUSED = [
-    case(f"{maker.label}-{spec.label}-{cols}", maker, spec, cols, quick=is_quick(maker, spec) and cols == 256)
+    case(f"{maker.label}-{spec.label}-{cols}", maker, spec, cols, TYPES[0], quick=is_quick(maker, spec) and cols == 256)
     for maker in MAKERS
     for spec in [*DEFAULT_SPECS, nvfp4(row_scaled=True)]
     if not spec.square and (spec.fmt == "e5m2" or spec.stochastic) <= maker.backward
     for cols in ((256, 144, 139) if maker == Maker(SWIGLU, True) else (256,) if maker.kind in (RMS, SWIGLU) else (139,))
 ]
+FUSED += [
+    case(f"{maker.label}-{spec.label}-{dtype}", maker, spec, 256, dtype, quick=False)
+    for maker in (Maker(LAYER), Maker(SWIGLU, True))
+    for spec in (QuantSpec("current"), QuantSpec("block", pow2=True))
+    for dtype in TYPES[1:]
+]
 
 
-@pytest.mark.parametrize("maker, spec, cols", FUSED)
+@pytest.mark.parametrize("maker, spec, cols, dtype", FUSED)
 @targets
-def test_fused_cast(target, maker, spec, cols, evidence):
+def test_fused_cast(target, maker, spec, cols, dtype, evidence):
     """Bit for bit the cast of the plain result. Delayed scaling casts FP32 values, which FP32 inputs let us see."""
-    inputs, state = maker.inputs(300 if target.arch else 135, cols, "bfloat16"), samples.cast_state(spec)
+    inputs, state = maker.inputs(300 if target.arch else 135, cols, dtype), samples.cast_state(spec)
     got = target.run(
         maker.op, maker.options(Output(Quantize(spec), False, "float32" * maker.backward)), **inputs, **state
     )
