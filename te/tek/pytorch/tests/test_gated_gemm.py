@@ -8,14 +8,15 @@ from tek.pytorch import gated_gemm, runner
 from tek.pytorch.device import arch_of
 from tek.pytorch.tests.support import RECIPES, inside, randn, train
 from tek_kernels import choices
+from tek_kernels.hardware import has_gluon
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["delayed", "current", "block"])
 def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
     """Both sum the same products in the tensor cores, though the library may order them otherwise."""
-    if arch_of(device) != 90:
-        pytest.skip("only Hopper has the fused kernel")
+    if arch_of(device) != 90 or not has_gluon():
+        pytest.skip("the fused kernel needs Hopper, and a Triton whose Gluon it is known to build with")
     request.addfinalizer(runner.clear_cache)
     batches = [[randn(3, 700, 200, device=device, seed=2 * i + j) for j in range(2)] for i in range(2)]
 
