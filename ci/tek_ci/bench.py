@@ -25,18 +25,31 @@ def run(arguments: argparse.Namespace) -> Exit:
         raise CommandError(f"benchmarks need a GPU: {driver.why_no_gpu}", Exit.INCONCLUSIVE)
     options = (f"--tek-against={','.join(against)}", f"--tek-rounds={arguments.rounds}")
     stage, selection = validate.benchmark_stage(), Selection(arguments.suite, arguments.keyword, options=options)
-    if arguments.warm:
-        checks = _warm(stage, selection, driver.gpus[0])
-    else:
-        checks = _time(stage, selection, lambda check: show(summary.render(check), stderr=arguments.json))
+    checks: list[Check] = []
+    interrupted = False
+
+    def report(check: Check) -> None:
+        checks.append(check)
+        show(summary.render(check), stderr=arguments.json)
+
+    try:
+        if arguments.warm:
+            checks += _warm(stage, selection, driver.gpus[0])
+        else:
+            _time(stage, selection, report)
+    except KeyboardInterrupt:  # as by a scheduler's time limit: the cases that ended are still worth having
+        if not checks:
+            raise
+        print("tek: interrupted", file=sys.stderr)
+        interrupted = True
     if arguments.json:
-        print_json(summary.document(checks, driver, against))
+        print_json(summary.document(checks, driver, against) | {"interrupted": interrupted})
     else:
         show(summary.conclusion(checks, driver.gpus[0].name, warmed=arguments.warm))
     statuses = {check.status for check in checks}
     if Status.FAILED in statuses:
         return Exit.FAILED
-    return Exit.HOLDS if statuses - {Status.NOT_RUN} else Exit.INCONCLUSIVE
+    return Exit.HOLDS if statuses - {Status.NOT_RUN} and not interrupted else Exit.INCONCLUSIVE
 
 
 def _check_input(arguments: argparse.Namespace) -> list[str]:
@@ -61,18 +74,11 @@ def _warm(stage: Stage, selection: Selection, gpu: gpus.Gpu) -> list[Check]:
     return [replace(check, speed=None) for check in checks]
 
 
-def _time(stage: Stage, selection: Selection, report: Callable[[Check], None]) -> list[Check]:
+def _time(stage: Stage, selection: Selection, report: Callable[[Check], None]) -> None:
     """Report each case as it ends. When one takes its process down, the rest go on in a new one."""
-    checks: list[Check] = []
-
-    def keep(check: Check) -> None:
-        checks.append(check)
-        report(check)
-
-    while lost := _time_in_one_process(stage, selection, keep):
+    while lost := _time_in_one_process(stage, selection, report):
         print(f"tek: starting a new process for the {len(lost)} cases left", file=sys.stderr, flush=True)
         selection = replace(selection, keyword=" or ".join(lost))
-    return checks
 
 
 def _time_in_one_process(stage: Stage, selection: Selection, report: Callable[[Check], None]) -> list[str]:

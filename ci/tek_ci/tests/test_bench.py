@@ -7,7 +7,8 @@ import pytest
 from tek_ci import validate
 from tek_ci.cli import main
 from tek_validation import gpus, runner
-from tek_validation.runner import Stage
+from tek_validation.results import Check, Status
+from tek_validation.runner import Outcome, Stage
 from tek_validation.tests.made_up import BENCHMARK, H100, NO_GPU, write_files
 
 CONFTEST = "from tek_perf.benchmarks.conftest import pytest_addoption"
@@ -68,6 +69,16 @@ def test_a_case_that_fails_or_kills_its_process_loses_no_other(tek):
         ("bench_a/aborts", "failed"),
         ("bench_b/cast", "passed"),
     ]
+
+
+def test_an_interrupted_run_keeps_the_cases_that_ended(tek, monkeypatch):
+    def run_stage(stage, selection, watch):
+        watch(Outcome(stage, ["a", "b"], checks=[Check("a", Status.PASSED)]))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "run_stage", run_stage)
+    status, document, _ = tek("--json")
+    assert (status, document["interrupted"], [case["id"] for case in document["cases"]]) == (3, True, ["a"])
 
 
 def test_a_missed_target_is_marked_and_does_not_fail(tek):
