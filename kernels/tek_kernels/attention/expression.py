@@ -6,6 +6,8 @@
 A value is a boolean, an int32 or an FP32 number, and is promoted in that order.
 """
 
+import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,13 +30,25 @@ def _operator(op: str, reflected: bool = False) -> Any:
     return lambda *operands: apply(op, *(operands[::-1] if reflected else operands))
 
 
-@dataclass(frozen=True)
+_NODES: weakref.WeakValueDictionary[tuple[Any, ...], "Expr"] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
 class Expr:
-    """A node of an expression. `==` compares expressions: comparisons of values are made with `apply`."""
+    """A node of an expression. `==` compares expressions: comparisons of values are made with `apply`.
+
+    Equal nodes are one object, since hashing a tree that reuses its parts would take exponential time.
+    """
 
     op: str
     args: tuple["Expr", ...] = ()
     value: str = ""  # a tensor's name, or a constant as text, which tells 1 from 1.0 and equals itself if NaN
+
+    def __new__(cls, op: str, args: tuple["Expr", ...] = (), value: str = "") -> "Expr":
+        return _NODES.setdefault((op, args, value), super().__new__(cls))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.args, self.value)
 
     def __post_init__(self) -> None:
         if self.op not in ARITY:
@@ -71,12 +85,14 @@ def apply(op: str, *operands: Expr | bool | int | float) -> Expr:
     return Expr(op, tuple(x if isinstance(x, Expr) else constant(x) for x in operands))
 
 
-def tensors_of(expr: Expr | None) -> set[str]:
+@functools.lru_cache(maxsize=4096)
+def tensors_of(expr: Expr | None) -> frozenset[str]:
     if expr is None:
-        return set()
-    return {expr.value} if expr.op == "tensor" else set().union(*map(tensors_of, expr.args))
+        return frozenset()
+    return frozenset([expr.value]) if expr.op == "tensor" else frozenset().union(*map(tensors_of, expr.args))
 
 
+@functools.lru_cache(maxsize=4096)
 def substitute(expr: Expr, old: Expr, new: Expr) -> Expr:
     return new if expr == old else Expr(expr.op, tuple(substitute(x, old, new) for x in expr.args), expr.value)
 
@@ -112,6 +128,7 @@ def _pulled_back(y: Expr, g: Expr) -> tuple[Expr, ...]:
     return rules.get(y.op, tuple)()
 
 
+@functools.lru_cache(maxsize=4096)
 def gradient(expr: Expr, seed: Expr = GRAD) -> Expr | None:
     """`seed` times the derivative of an expression by the score; None if it does not depend on the score."""
     if not expr.args:

@@ -24,7 +24,7 @@ class WeightGradStore:
     def __init__(self, enabled: bool) -> None:
         self.enabled = bool(enabled)
         self.hooks: list[Callable[[], Any]] = []
-        self.passes: deque[list[Callable[[], None]]] = deque()
+        self.passes: deque[list[_Job]] = deque()
 
     def delay_wgrad_compute(self) -> bool:
         return self.enabled

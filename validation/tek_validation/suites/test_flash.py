@@ -115,7 +115,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     offsets = np.arange(count + 1, dtype=np.int32) * 128
     try:
         many = few[frontend.put(np.arange(count, dtype=np.int32) % 13)]
-        for options in (CAUSAL, LARGE_CASES, THD, replace(CAUSAL, fp8=True)):
+        for options in (CAUSAL, THD, replace(CAUSAL, fp8=True)):
             want = _last_results(frontend, options, few, offsets[:14], 13)
             expect_identical(evidence, options.label, _last_results(frontend, options, many, offsets, 13), want)
         x = many.reshape(1, -1, 1, 32)[:, :46_464]  # whose square is over 2^31

@@ -12,8 +12,9 @@ from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings, check_choice
-from tek.pytorch.device import arch_of, current_index
+from tek.pytorch.device import arch_of, current_index, dense
 from tek.pytorch.runner import cached
+from tek.pytorch.tensor.base import plain
 from tek_kernels import choices
 from tek_kernels.hardware import has_gluon, why_no_kernels
 
@@ -104,9 +105,9 @@ def _candidates(problem: Problem, names: tuple[str, ...]) -> tuple[tuple[str, ..
     if problem.packing and max(problem.packing[1:]) <= _SHORT:
         return own, own
     q, _, v = operands.shapes
-    plain = not problem.inputs and problem.options.window == (-1, 0) and q[-1] == v[-1] == 128
-    large = min(operands.tokens) >= _LONG and q[:-1].numel() >= _MANY
-    return own if plain and large and arch == 90 and has_gluon() else names, names
+    causal = not problem.inputs and problem.options.window == (-1, 0) and q[-1] == v[-1] == 128
+    large = operands.tokens[0] == operands.tokens[1] >= _LONG and q[:-1].numel() >= _MANY
+    return own if causal and large and arch == 90 and has_gluon() else names, names
 
 
 def _rounding_forward(problem: Problem) -> _RoundingPass:
@@ -127,6 +128,13 @@ def _after_fp8(problem: Problem, bf16_backward: bool) -> Problem:
     return problem._replace(options=options, operands=replace(problem.operands, strides=strides))
 
 
+def _with_finite_lse(backward: BackwardPass) -> BackwardPass:
+    """Our forward pass gives -inf for a query that sees no key, which cuDNN would subtract from scores of -inf."""
+    return lambda q, k, v, out, lse, dout, inputs: backward(
+        q, k, v, out, lse.nan_to_num(torch.nan, torch.inf, 0.0), dout, inputs
+    )
+
+
 @cached
 def plan(
     settings: Settings,
@@ -141,6 +149,9 @@ def plan(
 ) -> Plan:
     """`changes` are options that depend on the tensors, and `names` the backends to try."""
     options = replace(settings.options, **dict(changes))
+    if options.dropout and not training:  # a checkpoint's first pass must draw the mask that its second will
+        both = plan(settings, operands, inputs, packing, changes, True, deterministic, bf16_backward, names)
+        return Plan(both.forward, None, both.gpu)
     problem = Problem(options, operands, inputs, packing, training, deterministic)
     label, gpu = f"DotProductAttention {options.label}", operands.device.index
     forward_names, names = _candidates(problem, names)
@@ -153,6 +164,8 @@ def plan(
         return Plan(forward, backward, gpu, rounding)
     first, forward = _first(forward_names, lambda one: one.forward(problem), f"{label} forward")
     second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
+    if first is BACKENDS["triton"] is not second and (inputs or operands.tokens[0] != operands.tokens[1]):
+        backward = _with_finite_lse(backward)
     # Torch's own autograd nodes take less host time than ours would around its ops.
     return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu, rounding)
 
@@ -177,6 +190,8 @@ class _Attention(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _once(ctx, dout, None)
         q, k, v, out, lse, *others = ctx.saved_tensors
+        if type(dout) is not Tensor or not dout.data_ptr():
+            dout = dense(plain(dout, "the gradient"))
         dq, dk, dv, dbias, dsink = ctx.run(q, k, v, out, lse, dout, dict(zip(ctx.names, others, strict=True)))
         return None, None, dq, dk, dv, *map({"bias": dbias, "sink": dsink}.get, ctx.names)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tek.pytorch.attention import backends, score_mod
 from tek.pytorch.attention.inference import InferenceParams
-from tek.pytorch.attention.inputs import bias_of, check_tensor, offsets_of, packing_of, padding_of
+from tek.pytorch.attention.inputs import bias_of, check_reach, check_tensor, offsets_of, packing_of, padding_of
 from tek.pytorch.attention.problem import NAMES, Inputs, describe
 from tek.pytorch.attention.settings import Settings
 from tek.pytorch.casting import draw_seed
@@ -24,6 +24,7 @@ class Call:
     changes: tuple[tuple[str, Any], ...] = ()
     hidden_queries: Tensor | None = None
     sequences: int | None = None  # if the shapes do not say
+    longest = 0, 0  # the most queries and keys of a sequence, if the shapes do not say and the host knows
 
     def __init__(self, settings: Settings, layers: Any, heads: tuple[int, int, int, int]) -> None:
         q, k, v = layers
@@ -54,10 +55,12 @@ class Call:
             if not isinstance(cache, InferenceParams):
                 raise TypeError(f"inference_params is {cache!r}; accepted: None or an InferenceParams")
             self.sequences = cache.max_batch_size
+            self.longest = 0, max(cache.sequences.values(), default=0)
         elif operands.layout == "thd":
             self.inputs = offsets_of(operands, offsets)
             self.packing = packing_of(operands, self.inputs, longest_q, longest_kv)
             self.sequences = self.packing[0]
+            self.longest = self.packing[1] * (longest_q is not None), self.packing[2] * (longest_kv is not None)
         elif "padding" in mask_type:
             if offsets[0] is not None and offsets[1] is not None:
                 self.inputs = offsets_of(operands, offsets[:2])
@@ -66,23 +69,34 @@ class Call:
         beside_causal = mask is not None and mask_type.startswith("causal") and self.sequences is None
         if mask_type == "arbitrary" or (beside_causal and operands.dtype is torch.float32):
             self.inputs["mask"] = check_tensor("attention_mask", mask, (torch.bool,), self.scores, operands.device)
+            check_reach("attention_mask", mask, self.longest)
 
     def add_bias(self, bias: Any, slopes: Any) -> None:
         self.inputs |= bias_of(self.settings.bias_type, bias, slopes, self.scores, self.operands.device)
-        if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+        if bias is None:
+            return
+        check_reach("core_attention_bias", bias := self.inputs["bias"], self.longest)
+        if bias.requires_grad and torch.is_grad_enabled():
             self.changes += (("bias_grad", True),)
-            if bias.shape[-1:] in ((), (1,)) and (keys := self.scores[3]):  # the kernel wants a column for each key
+            if bias.shape[-1:] in ((), (1,)):  # the kernel wants a column for each key
+                if (keys := self.scores[3]) is None:
+                    raise ValueError(
+                        f"core_attention_bias has shape {tuple(bias.shape)} and needs a gradient; "
+                        "accepted with thd or a cache: a column for each key"
+                    )
                 self.inputs["bias"] = bias.expand(*bias.shape[:-1], keys)
 
     def add_score_mod(self, *arguments: Any) -> None:
         forward, backward, inputs = score_mod.trace(arguments, self.scores, self.operands.device)
+        for x in inputs.values():
+            check_reach("a tensor of score_mod", x, self.longest)
         self.inputs |= inputs
         self.changes += ("score_mod", forward), ("score_grad", backward)
 
     def add_sink(self, offset: Tensor | None) -> None:
         heads, device = self.q.shape[-2], self.operands.device
         offset = torch.zeros(heads, dtype=torch.float32, device=device) if offset is None else offset
-        self.inputs["sink"] = check_tensor("softmax_offset", offset, FLOAT_TYPES, (heads,), device)
+        self.inputs["sink"] = check_tensor("softmax_offset", offset, FLOAT_TYPES, (heads,), device).expand(heads)
 
     def add_cache(self, cache: InferenceParams, layer_number: int) -> None:
         layout = self.operands.layout
@@ -109,6 +123,9 @@ class Call:
         )
         if operands.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
             self.changes += (("tf32", True),)
+        if self.hidden_queries is not None and self.settings.options.max_logit:
+            hidden = self.hidden_queries[..., 0]
+            inputs["hidden"] = (hidden if operands.layout == "bshd" else hidden.T)[:, None]
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         flags = training, deterministic, bool(bf16_backward)
         plan = backends.plan(self.settings, operands, tuple(inputs), self.packing, self.changes, *flags, names)

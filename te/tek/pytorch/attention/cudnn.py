@@ -11,6 +11,7 @@ from tek.pytorch.attention import cudnn_graphs as graphs
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import OFFSETS, BackwardPass, ForwardPass, Inputs, Problem, Unsupported
 from tek.pytorch.device import allocator, arch_of, dense
+from tek.pytorch.tensor.base import plain
 
 #: The least batch x heads x queries x keys x head size that is worth a backward launch of its own, on an H100.
 _PART = 2**36
@@ -165,9 +166,9 @@ def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 def _in_parts(spec: graphs.Spec) -> graphs.Spec:
     """Cut a large causal pass into up to eight parts: by sequences, and then single sequences by heads."""
     # Each part of `lse` must start at a multiple of 16 bytes.
-    plain = spec.window == (-1, 0) and not (spec.padded or spec.dropout or spec.seqlens[0] % 4)
+    causal = spec.window == (-1, 0) and not (spec.padded or spec.dropout or spec.seqlens[0] % 4)
     # With one hardware queue the parts would run one after another, which is slower than the whole.
-    if not plain or arch_of(spec.device) != 90 or os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+    if not causal or arch_of(spec.device) != 90 or os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
         return spec
     worth = math.prod(spec.dims("q")) * spec.seqlens[1] // _PART
     count = next((count for count in (8, 4, 2) if count <= worth), 1)
@@ -219,7 +220,7 @@ def _sdpa_axes(problem: Problem, backward: bool) -> tuple[tuple[int, ...], tuple
 
 
 def _aligned(grad: Tensor | None) -> Tensor | None:
-    return None if grad is None else dense(grad)
+    return None if grad is None else dense(plain(grad, "the gradient"))
 
 
 def sdpa_forward(problem: Problem) -> ForwardPass:

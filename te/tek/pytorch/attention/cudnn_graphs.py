@@ -199,12 +199,14 @@ class Graph:
         workspaces = self._workspace(), self._workspace()
         for side in sides:
             side.wait_stream(main)
-        for part in range(self.spec.parts[0] * self.spec.parts[1]):
-            moved = {uid: address + self._starts[uid][part] for uid, address in pack.items()}
-            handle = _handles.on(self._index, sides[part % 2].cuda_stream)
-            self.graph.execute(moved, workspaces[part % 2].data_ptr(), handle)
-        for side in sides:
-            main.wait_stream(side)
+        try:
+            for part in range(self.spec.parts[0] * self.spec.parts[1]):
+                moved = {uid: address + self._starts[uid][part] for uid, address in pack.items()}
+                handle = _handles.on(self._index, sides[part % 2].cuda_stream)
+                self.graph.execute(moved, workspaces[part % 2].data_ptr(), handle)
+        finally:  # the buffers go back to the current stream
+            for side in sides:
+                main.wait_stream(side)
 
 
 @functools.cache
@@ -225,6 +227,8 @@ def _kept(make: Callable[..., Graph]) -> Callable[..., Graph]:
         try:
             with torch.cuda.device(spec.device):
                 return make(spec, *more).build()
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # releases differ in what they raise, and in the arguments that they know
             return str(error).strip().partition("\n")[0] or type(error).__name__
 

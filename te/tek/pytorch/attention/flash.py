@@ -53,7 +53,7 @@ def _longest(options: Attention, tensors: dict[str, Tensor]) -> Attention:
 
 
 def _run(op: Op, options: Attention, given: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {name: x for name, x in given.items() if x is not None}
+    tensors = {name: x for name, x in given.items() if x is not None and name != "hidden"}
     if tensors["q"].is_cpu and "thd" in (options.q_format, options.kv_format):
         options = _longest(options, tensors)
     layouts = [(name, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for name, x in tensors.items()]
@@ -71,16 +71,17 @@ def _other_axes(rows: Tensor) -> tuple[int, ...]:
     return (0, 2) if rows.dim() == 3 else (0,)
 
 
-def _forward(results: dict[str, Tensor]) -> Forward:
+def _forward(results: dict[str, Tensor], hidden: Tensor | None) -> Forward:
     top = results.get("row_max")
     if top is not None:
+        top = top if hidden is None else top.masked_fill(hidden, -torch.inf)
         top = top.amax(_other_axes(top)) if top.numel() else top.new_full(top.shape[1:2], -torch.inf)
     return Forward(results["out"], results["lse"], top)
 
 
 def forward(options: Attention, q: Tensor, k: Tensor, v: Tensor, **inputs: Tensor | None) -> Forward:
-    """Inputs that are None are left out."""
-    return _forward(_run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs}))
+    """Inputs that are None are left out. `hidden`, which broadcasts to `lse`, marks queries that have no logits."""
+    return _forward(_run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs}), inputs.get("hidden"))
 
 
 def forward_rounded(
@@ -88,7 +89,7 @@ def forward_rounded(
 ) -> tuple[Forward, list[Tensor]]:
     """With `options.rounded`: also q, k and v as FP8 rounded them, dense, to save for a 16-bit backward pass."""
     results = _run(ATTENTION, options, {"q": q, "k": k, "v": v, **inputs})
-    return _forward(results), [results[f"{name}_rounded"] for name in "qkv"]
+    return _forward(results, inputs.get("hidden")), [results[f"{name}_rounded"] for name in "qkv"]
 
 
 def backward(

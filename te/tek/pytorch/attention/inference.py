@@ -66,6 +66,10 @@ class InferenceParams:
         self._width = -(-self.max_sequence_length // self.page_size)
         self.reset()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling would part the tables' views from their memory, so a copy makes them anew."""
+        return {**self.__dict__, "_tables": {}, "_rows": {}}
+
     def __repr__(self) -> str:
         paging = f", total_num_pages={self.total_num_pages}, page_size={self.page_size}" if self.is_paged else ""
         return (

@@ -23,7 +23,7 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], shape: tupl
     """x, if it broadcasts to `shape`, in which None is any size."""
     if isinstance(x, Tensor) and x.dtype in dtypes and x.device == on and x.dim() <= len(shape):
         if all(full is None or size in (1, full) for size, full in zip(x.shape[::-1], shape[::-1], strict=False)):
-            return x
+            return plain(x, name)
     sizes = ", ".join("any" if size is None else str(size) for size in shape)
     accepted = f"a tensor of {' or '.join(map(str, dtypes))} on {on} that broadcasts to [{sizes}]"
     raise ValueError(f"{name} is {_found(x)}; accepted: {accepted}")
@@ -67,6 +67,8 @@ def offsets_of(operands: Operands, given: tuple[Any, ...]) -> Inputs:
             inputs[name] = _offsets(name, x, count, operands.device)
             count = len(inputs[name]) - 1
             _check_totals(name, inputs[name], operands.tokens["kv" in name], each=not packed)
+            if name.endswith("padded") and x.is_cpu and (x.diff() < inputs[name.removesuffix("_padded")].diff()).any():
+                raise ValueError(f"{name} is {x.tolist()}; accepted: room for the length of each sequence")
     return inputs
 
 
@@ -78,6 +80,12 @@ def packing_of(operands: Operands, inputs: Inputs, longest_q: Any, longest_kv: A
         bounds.append(tokens if given is None else min(check_count(f"max_seqlen_{side}", given, 0), tokens))
         _check_totals(f"cu_seqlens_{side}", inputs[f"cu_seqlens_{side}"], bounds[-1], each=True)
     return len(inputs["cu_seqlens_q"]) - 1, bounds[0], bounds[1]
+
+
+def check_reach(name: str, x: Tensor, longest: tuple[int, int]) -> None:
+    """A tensor over the scores must cover the longest sequence's queries and keys, or broadcast along them."""
+    if any(1 != size < needed for size, needed in zip(x.shape[::-1], longest[::-1], strict=False)):
+        raise ValueError(f"{name} is {_found(x)}; accepted: last dimensions of 1, or of at least {list(longest)}")
 
 
 def _extent(hidden: Tensor) -> Tensor:

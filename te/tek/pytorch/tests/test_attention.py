@@ -357,3 +357,68 @@ def test_in_a_cuda_graph(device, layout, tokens):
         given["cu_seqlens_q"][1] = 70
         graph.replay()
         assert_close(got, results(module(*x, **given), x), atol=1e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("first", backends.BACKENDS)
+def test_gradients_without_memory_of_their_own(device, first, dtype):
+    leaves = operands(device, dtype=dtype)
+    with backends.only(first, "triton"):
+        out = attention()(*leaves)
+    grad = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E5M2, device)(torch.randn_like(out))
+    got, want = (torch.autograd.grad(out, leaves, x, retain_graph=True) for x in (grad, grad.dequantize()))
+    assert_close(got, want)
+    assert not any(x.any() for x in torch.autograd.grad(out.sgn().sum(), leaves))
+
+
+def test_deterministic_dropout_is_the_same_without_grad(device):
+    module, leaves, outputs = attention(attention_dropout=0.5), operands(device, dtype=torch.bfloat16), []
+    module.deterministic = True
+    for mode in (torch.no_grad, torch.enable_grad):
+        torch.manual_seed(0)
+        with mode():
+            outputs.append(module(*leaves))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+def test_left_padding_has_no_logits(device, layout):
+    module = attention(attn_mask_type="padding", return_max_logit=True, qkv_format=layout)
+    (q, k, v), mask = operands(device), (torch.arange(12, device=device) < 3).expand(2, 1, 1, 12)
+    loud, axis = q.masked_fill(mask.view(2, 12, 1, 1), 100), layout.index("s")
+    got = module(*(x.movedim(1, axis) for x in (loud, k, v)), mask)[1]
+    assert_close(got, module(*(x[:, 3:].movedim(1, axis) for x in (q, k, v)), attn_mask_type="no_mask")[1])
+
+
+@pytest.mark.parametrize("shape", [(1, HEADS, 4, 4), (1, HEADS, 12, 1)], ids=str)
+def test_a_packed_bias_must_cover_the_longest_sequence(device, shape):
+    options = {"core_attention_bias_type": "post_scale_bias", "max_seqlen_q": 12, "max_seqlen_kv": 12}
+    bias = torch.zeros(shape, device=device, requires_grad=True)
+    with pytest.raises(ValueError, match="core_attention_bias .*; accepted"):
+        attention(qkv_format="thd")(
+            *operands(device, 12), core_attention_bias=bias, **offsets(device, 0, 12), **options
+        )
+
+
+def test_padded_starts_must_leave_room():
+    with pytest.raises(ValueError, match="cu_seqlens_q_padded is .*; accepted"):
+        starts = torch.tensor([0, 4, 12])
+        attention(qkv_format="thd")(*operands("cpu", 12), **offsets("cpu", 0, 8, 12), cu_seqlens_q_padded=starts)
+
+
+def test_one_softmax_offset_serves_every_head(device):
+    module, leaves = attention(softmax_type="learnable"), operands(device, dtype=torch.bfloat16)
+    want = module(*leaves)
+    module.softmax_offset = torch.nn.Parameter(torch.zeros(1, device=device))
+    assert_close(module(*leaves), want)
+
+
+@pytest.mark.parametrize("option", ["fp8", "max_logit"])
+def test_queries_without_keys_when_the_passes_have_different_backends(device, option):
+    module = attention(attn_mask_type="causal_bottom_right", return_max_logit=option == "max_logit")
+    leaves = operands(device, 2, 160, dtype=torch.bfloat16)[:1] + operands(device, 2, 24, dtype=torch.bfloat16)[1:]
+    with te.autocast(option == "fp8", recipe=DelayedScaling(fp8_dpa=True)):
+        out = module(*leaves)
+    found = results(out[0] if option == "max_logit" else out, leaves)
+    assert all(x.isfinite().all() and x.any() for x in found)
+    assert not found[0][:, :136].any() and not found[1][:, :136].any()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -171,3 +172,14 @@ def test_attributes_are_read_on_each_call(device):
     layer, other = make(device), make(device, self_attn_mask_type="no_mask", window_size=(2, 2), activation="relu")
     layer.self_attn_mask_type, layer.window_size, layer.layernorm_mlp.activation = "no_mask", (2, 2), "relu"
     assert_same(layer(inputs(device)[0]), other(inputs(device)[0]))
+
+
+@torch.no_grad()
+def test_a_pickled_cache_decodes_on(device):
+    layer, x = make(device, **LLAMA).eval(), inputs(device)[0]
+    cache = te.InferenceParams(3, 16, 2, WIDTH // 4, torch.float32)
+    cache.pre_step(dict.fromkeys(range(3), 15))
+    layer(x[:, :15], inference_params=cache)
+    cache = pickle.loads(pickle.dumps(cache))
+    cache.pre_step(dict.fromkeys(range(3), 1))
+    assert_close(layer(x[:, 15:], inference_params=cache), layer(x)[:, 15:])
