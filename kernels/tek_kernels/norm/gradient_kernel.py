@@ -27,9 +27,19 @@ def _unit(x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, NORM: tl.constexpr, AR
 
 
 @triton.jit
+def _fma(tile: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    return tl.fma(tile, tl.broadcast_to(factor, tile.shape), tl.broadcast_to(addend, tile.shape))
+
+
+@triton.jit
 def _row_sums(weighted: tl.tensor, unit: tl.tensor, NORM: tl.constexpr) -> tl.tuple:
-    along = tl.sum(weighted * unit, 1, keep_dims=True)
-    return along, along if NORM.rms else tl.sum(weighted, 1, keep_dims=True)
+    """Σw·u and Σw. The two are joined, so that the warps wait for each other once."""
+    if NORM.rms:
+        along = tl.sum(weighted * unit, 1, keep_dims=True)
+        total = along
+    else:
+        along, total = tl.split(tl.sum(tl.join(weighted * unit, weighted), 1, keep_dims=True))
+    return along, total
 
 
 @triton.jit
@@ -83,8 +93,9 @@ def norm_gradient_kernel(
                 more = widen(_load(grad, row, other, rows, cols), ARCH) * load_weight(gamma, other, cols, NORM, ARCH)
                 sums = _row_sums(more, _unit(_load(x, row, other, rows, cols), mean, rstd, NORM, ARCH), NORM)
                 along, total = along + sums[0], total + sums[1]
-        result = weighted - unit * (along * share)
-        result = (result if NORM.rms else result - total * share) * rstd
+        factor = -share * rstd
+        result = weighted * rstd if NORM.rms else _fma(weighted, rstd, total * factor)
+        result = _fma(unit, along * factor, result)
         if residual is not None:
             result += widen(added, ARCH)
         store_tile(dx, narrow(result, dx.dtype.element_ty, ARCH), row0, col0, rows, cols)
