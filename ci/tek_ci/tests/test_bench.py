@@ -1,6 +1,7 @@
 """`tek bench` from its arguments to its output, on a made-up machine whose GPU is the CPU."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +60,19 @@ def test_a_contest_is_reported_as_it_ends_and_in_json(tek):
     (product,) = (kernel for kernel in document["kernels"] if (kernel["side"], kernel["name"]) == ("tek", "aten::mm"))
     assert product["launches"] == 1 and isinstance(product["total_ns"], int)
     assert "launches" in progress and "te: not run: absent is not installed" in progress
+
+
+def test_the_json_keeps_every_key_of_version_1(tek):
+    pytest.importorskip("torch")
+
+    def keys(document):
+        case = document["cases"][0]
+        parts = document, case, case["ratios"][0], case["sides"][0], document["kernels"][0]
+        return {(depth, key) for depth, part in enumerate(parts) for key in part}
+
+    sample = json.loads((Path(__file__).parent / "bench_v1.json").read_text())
+    _, document, _ = tek("--json", "--against", "torch", "--rounds", "2", "-k", "product")
+    assert keys(sample) <= keys(document)
 
 
 def test_a_case_that_fails_or_kills_its_process_loses_no_other(tek):
