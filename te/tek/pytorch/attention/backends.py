@@ -11,8 +11,9 @@ from torch import Tensor
 from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
-from tek.pytorch.attention.settings import Settings, check_choice
+from tek.pytorch.attention.settings import Settings
 from tek.pytorch.device import arch_of, current_index, dense
+from tek.pytorch.module import checks
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
 from tek_kernels import choices
@@ -68,7 +69,7 @@ _LONG, _MANY = 4096, 2**18
 def only(*names: str) -> Iterator[None]:
     """Try these backends alone, in this order and in every thread. A call that none of them can run raises."""
     global allowed
-    before, allowed = allowed, tuple(check_choice("the backend", name, tuple(BACKENDS)) for name in names)
+    before, allowed = allowed, tuple(checks.choice("the backend", name, tuple(BACKENDS)) for name in names)
     try:
         yield
     finally:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tek.pytorch.attention.settings import LAYOUTS, check_choice, check_count
+from tek.pytorch.attention.settings import LAYOUTS, check_count
 from tek.pytorch.device import resolve_device
+from tek.pytorch.module import checks
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 
@@ -59,7 +60,7 @@ class InferenceParams:
         self.page_size = check_count("page_size", page_size) if is_paged else self.max_sequence_length
         self.total_num_pages = check_count("total_num_pages", total_num_pages) if is_paged else self.max_batch_size
         self.max_ctx_len = None if max_ctx_len is None else check_count("max_ctx_len", max_ctx_len)
-        self.input_qkv_format = check_choice("qkv_format", qkv_format, LAYOUTS)
+        self.input_qkv_format = checks.choice("qkv_format", qkv_format, LAYOUTS)
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}
         self._device = resolve_device(None)
         self._tables: dict[torch.device, tuple[Tensor, Tables]] = {}
@@ -145,7 +146,7 @@ class InferenceParams:
         return self.tables(self._device).before
 
     def _check_new(self, k: Tensor, v: Tensor, layout: str) -> None:
-        check_choice("qkv_format", layout, LAYOUTS)
+        checks.choice("qkv_format", layout, LAYOUTS)
         for name, x, width in (("keys", k, self.head_dim_k), ("values", v, self.head_dim_v)):
             wanted = (*k.shape[: len(layout) - 2], self.num_heads_kv, width)
             if x.shape != wanted or x.dtype != self.dtype or x.device != k.device:

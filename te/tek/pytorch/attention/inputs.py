@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.attention.problem import OFFSETS, Inputs, Operands
-from tek.pytorch.attention.settings import check_choice, check_count
+from tek.pytorch.attention.settings import check_count
+from tek.pytorch.module import checks
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 _INTEGERS = torch.int32, torch.int64
@@ -31,7 +32,7 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], shape: tupl
 
 def unpack(q: Any, k: Any, v: Any, qkv: Any, kv: Any, dim: int) -> tuple[Tensor, ...]:
     """Views of the parts of `qkv_layer` or `kv_layer`."""
-    check_choice("qkv_interleave_dim", dim, (-3, -2))
+    checks.choice("qkv_interleave_dim", dim, (-3, -2))
     name, packed, count, others = ("kv_layer", kv, 2, (k, v)) if qkv is None else ("qkv_layer", qkv, 3, (q, k, v, kv))
     if any(x is not None for x in others):
         raise ValueError(f"{name} is given beside a tensor that it holds; accepted: one or the other")

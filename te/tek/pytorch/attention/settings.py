@@ -4,10 +4,10 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from tek.pytorch.module import checks
 from tek_kernels.attention import Attention
 
 LAYOUTS = ("sbhd", "bshd", "thd")
@@ -24,12 +24,6 @@ BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 
 
-def check_choice(name: str, value: Any, accepted: Collection[Any]) -> Any:
-    if value not in accepted:
-        raise ValueError(f"{name} is {value!r}; accepted: {', '.join(map(repr, accepted))}")
-    return value
-
-
 def check_count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not least <= int(value) < 2**31:
         raise ValueError(f"{name} is {value!r}; accepted: an integer from {least} to {2**31 - 1}")
@@ -39,7 +33,7 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 def check_mask_type(value: Any) -> str:
     """TE also takes "padding,causal" and "causal,padding"."""
     name = value.replace(",", "_").replace("causal_padding", "padding_causal") if isinstance(value, str) else value
-    return check_choice("attn_mask_type", name if name in MASK_TYPES else value, MASK_TYPES)
+    return checks.choice("attn_mask_type", name if name in MASK_TYPES else value, MASK_TYPES)
 
 
 def check_window(mask_type: str, window: Any) -> tuple[int, int]:
@@ -87,17 +81,17 @@ def resolve(
 ) -> Settings:
     """With a KV cache (`cached`), the queries are their sequences' last tokens, so a causal mask is bottom right."""
     mask_type = check_mask_type(mask_type)
-    check_choice("bottom_right_diagonal", bottom_right, (None, True, False))
+    checks.choice("bottom_right_diagonal", bottom_right, (None, True, False))
     check_numbers(scale, dropout)
     if "causal" in mask_type:
         bottom_right = cached or mask_type.endswith("bottom_right")
     options = Attention(
-        q_format=check_choice("qkv_format", layout, LAYOUTS),
+        q_format=checks.choice("qkv_format", layout, LAYOUTS),
         kv_format="paged" if cached else layout,
         scale=float(scale),
         window=check_window(mask_type, window),
         bottom_right=bottom_right is None or bool(bottom_right),
-        pre_scale_bias=check_choice("core_attention_bias_type", bias_type, BIAS_TYPES) == "pre_scale_bias",
+        pre_scale_bias=checks.choice("core_attention_bias_type", bias_type, BIAS_TYPES) == "pre_scale_bias",
         dropout=float(dropout),
         max_logit=bool(max_logit),
         fp8=fp8,

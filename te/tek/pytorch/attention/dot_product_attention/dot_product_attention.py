@@ -14,7 +14,6 @@ from tek.pytorch.attention.inputs import unpack
 from tek.pytorch.attention.settings import (
     LAYOUTS,
     SOFTMAX_TYPES,
-    check_choice,
     check_count,
     check_mask_type,
     check_numbers,
@@ -24,6 +23,7 @@ from tek.pytorch.attention.settings import (
 from tek.pytorch.constants import CPLoadBalancingStrategy
 from tek.pytorch.device import resolve_device
 from tek.pytorch.mode import MODES, local, untraced
+from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.boundary import quantize_output
 
@@ -83,11 +83,11 @@ class DotProductAttention(TransformerEngineBaseModule):
 
         self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = heads, groups, groups
         self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = qk_size, v_size
-        self.qkv_format = check_choice("qkv_format", qkv_format, LAYOUTS)
+        self.qkv_format = checks.choice("qkv_format", qkv_format, LAYOUTS)
         self.attn_mask_type = check_mask_type(attn_mask_type)
         self.window_size = check_window(self.attn_mask_type, window_size)
-        self.bottom_right_diagonal = check_choice("bottom_right_diagonal", bottom_right_diagonal, (None, True, False))
-        self.attention_type = check_choice("attention_type", attention_type, ("self", "cross"))
+        self.bottom_right_diagonal = checks.choice("bottom_right_diagonal", bottom_right_diagonal, (None, True, False))
+        self.attention_type = checks.choice("attention_type", attention_type, ("self", "cross"))
         self.softmax_scale = qk_size**-0.5 if softmax_scale is None else softmax_scale
         check_numbers(self.softmax_scale, attention_dropout)
         self.attention_dropout, self.return_max_logit = attention_dropout, return_max_logit
@@ -98,7 +98,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
         self._without_cudnn = os.environ.get("NVTE_FUSED_ATTN") == "0"
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
-        self.softmax_type = check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.softmax_type = checks.choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.softmax_offset: Tensor | None = None
         if softmax_type == "learnable":
             self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=resolve_device(None)))
@@ -120,7 +120,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
     ) -> None:
         """Groups of one rank are accepted, and change nothing."""
-        check_choice("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
+        checks.choice("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
         _require_one_rank("cp_group", cp_group, "context")
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
