@@ -65,16 +65,20 @@ def plan_amax(options: Quantize, inputs: Mapping[str, Array], arch: int) -> Plan
     return Plan(inputs, outputs, (launch,), zeroed=tuple(outputs))
 
 
-def state_arrays(options: Quantize, x: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """What a cast of x takes besides x."""
-    spec = options.spec
-    expected: dict[str, Array] = {}
+def own_state(spec: QuantSpec) -> dict[str, Array]:
+    """What every cast under a spec takes besides its matrix."""
     if spec.scaling == "delayed":
-        expected |= {"scale": _SCALAR, "amax": _SCALAR}
-    if spec.measured and "amax" in inputs:
+        return {"scale": _SCALAR, "amax": _SCALAR}
+    return {"seed": _PAIR} if spec.stochastic else {}
+
+
+def state_arrays(options: Quantize, x: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """What a cast of x takes besides x, with those of its optional inputs that it was given."""
+    expected = own_state(options.spec)
+    if options.spec.measured and "amax" in inputs:
         expected |= amax_arrays(options, x)
-    if spec.stochastic:
-        expected |= {"seed": _PAIR, "origin": _PAIR} if "origin" in inputs else {"seed": _PAIR}
+    if options.spec.stochastic and "origin" in inputs:
+        expected["origin"] = _PAIR
     return expected
 
 

@@ -18,6 +18,7 @@ from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.hardware import why_not_native
 from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import QUANTIZE, Output, Quantize
+from tek_kernels.quantize.plan import own_state
 from tek_kernels.spec import QuantSpec
 
 
@@ -34,12 +35,6 @@ class _Kind:
 
 
 _kind = functools.lru_cache(maxsize=1024)(_Kind)
-
-
-def _state_arrays(spec: QuantSpec) -> dict[str, Array]:
-    if spec.scaling == "delayed":
-        return dict.fromkeys(("scale", "amax"), Array((1,), "float32"))
-    return {"seed": Array((2,), "int32")} if spec.stochastic else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +54,7 @@ def producer(
     source: Source, kind: _Kind | None, row: bool, col: bool, plain: bool, dbias: torch.dtype | None
 ) -> Callable[..., list[Tensor]]:
     output = Output(Quantize(kind.spec, row, col) if kind else None, plain, dtype_name(dbias) if dbias else "")
-    inputs = {**source.inputs, **(_state_arrays(kind.spec) if kind else {})}
+    inputs = {**source.inputs, **(own_state(kind.spec) if kind else {})}
     results = output.results + source.extra
     return Program(source.op, source.options(output), inputs, source.device, results, source.shapes).call
 
@@ -69,7 +64,7 @@ def _program(
     kind: _Kind, rows: int, cols: int, dtype: torch.dtype, row: bool, col: bool, dbias: torch.dtype | None
 ) -> Callable[..., list[Tensor]]:
     options = Quantize(kind.spec, row, col, dtype_name(dbias) if dbias else "")
-    inputs = {"x": Array((rows, cols), dtype_name(dtype)), **_state_arrays(kind.spec)}
+    inputs = {"x": Array((rows, cols), dtype_name(dtype)), **own_state(kind.spec)}
     return Program(QUANTIZE, options, inputs, kind.device, options.sides + ("dbias",) * bool(dbias)).call
 
 

@@ -131,16 +131,12 @@ class _MLP(torch.autograd.Function):
             b1 = b1.bfloat16()  # as TE's FP8 GEMM takes it. The next cast would turn any difference into other codes.
         factors, first_weight = first.operands(copies, w1, b1)
         first_x = first.kept(copies)
-        if fused := multiply_and_activate(first, back.activation, second, *factors):
-            *copies, hidden = fused
-            kept = factors if back.recompute else (hidden,)
-            del factors, fused
-        else:
-            hidden = first.multiply(*factors)
-            kept = factors if back.recompute else (hidden,)
-            del factors, copies
-            copies = second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
-        del hidden
+        fused = multiply_and_activate(first, back.activation, second, *factors)
+        hidden = fused.pop() if fused else first.multiply(*factors)
+        kept = factors if back.recompute else (hidden,)
+        del factors, copies
+        copies = fused or second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
+        del hidden, fused
         y, *operands = second.forward(copies, w2, b2, dense(x) if back.add_input else None)
         ctx.save_for_backward(x, gamma, stats, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))
         ctx.set_materialize_grads(False)

@@ -18,7 +18,7 @@ _is_compiling, _is_transformed = torch.compiler.is_dynamo_compiling, torch._C._a
 
 
 class Layer(NamedTuple):
-    """One call of y[m, n] = x[m, k]·weight[n, k]ᵀ + bias. It holds no tensor, so a backward pass may keep it.
+    """One call of y[m, n] = x[m, k]·weight[n, k]ᵀ + bias. It holds no activation, so a backward pass may keep it.
 
     Callers make the copies of x and of the gradient, so that whatever computes those can write them directly.
     """

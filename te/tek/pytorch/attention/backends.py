@@ -13,6 +13,7 @@ from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings
 from tek.pytorch.device import arch_of, current_index, dense
+from tek.pytorch.linear_function import first_order
 from tek.pytorch.module import checks
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
@@ -187,17 +188,13 @@ class _Attention(torch.autograd.Function):
         return out, top
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            return _once(ctx, dout, None)
         q, k, v, out, lse, *others = ctx.saved_tensors
         if type(dout) is not Tensor or not dout.data_ptr():
             dout = dense(plain(dout, "the gradient"))
         dq, dk, dv, dbias, dsink = ctx.run(q, k, v, out, lse, dout, dict(zip(ctx.names, others, strict=True)))
         return None, None, dq, dk, dv, *map({"bias": dbias, "sink": dsink}.get, ctx.names)
-
-
-_once = torch.autograd.function.once_differentiable(_Attention.backward)
 
 
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor | None]:

@@ -14,6 +14,7 @@ from tek.pytorch.attention.problem import NAMES, Inputs, describe
 from tek.pytorch.attention.settings import Settings
 from tek.pytorch.casting import draw_seed
 from tek.pytorch.device import dense
+from tek.pytorch.module import checks
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 
@@ -30,8 +31,8 @@ class Call:
         q, k, v = layers
         if not type(q) is type(k) is type(v) is Tensor:
             q, k, v = map(plain, layers, NAMES)
-        if torch.is_autocast_enabled(kind := "cuda" if q.is_cuda else "cpu"):
-            q, k, v = (x.to(torch.get_autocast_dtype(kind)) if x.dtype in FLOAT_TYPES else x for x in (q, k, v))
+        if mixed := checks.autocast_type(q):
+            q, k, v = (x.to(mixed) if x.dtype in FLOAT_TYPES else x for x in (q, k, v))
         self.operands = describe(q, k, v, settings.options.q_format, heads)
         if q.is_cuda and (not self.operands.tidy or (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15):
             q, k, v = (dense(x).view(-1).view(x.shape) for x in (q, k, v))

@@ -87,5 +87,5 @@ class LayerNormLinear(Projection, NormedModule):
         if fp8_output and key and not out.is_meta:
             out = quantize_output(out, self._state, key)
         if self.return_bias:
-            return out, self._returned_bias(self._joined()[1], out.dtype, out.device), *normalized
+            return out, self._returned_bias(self._bias(), out.dtype, out.device), *normalized
         return (out, *normalized) if normalized else out

@@ -87,21 +87,22 @@ class Linear(Projection):
             inp = quantize_gradient(inp, self._state, key)
         if key or not isinstance(inp, Tensor):
             inp = plain(inp, "inp")
-        weight, bias = self._joined()
-        dtype = checks.activation_type(inp, weight, bias)
-        added = bias if self.apply_bias else None
         if (self.fuse_wgrad_accumulation or self.wgrad_store.enabled) and not inp.is_meta:
             out = self._run(inp, is_first_microbatch, self.apply_bias)
-        elif not key or inp.is_meta:
-            if is_first_microbatch and not _is_compiling():
-                self._state.forget()  # the weight has changed, and there is no recipe to cache it under
-            out = torch.nn.functional.linear(inp, weight, added)
+            bias = self._bias() if self.return_bias else None
         else:
-            if _is_compiling():
-                quantizers = traced.quantizers(self._state.handle, key, is_first_microbatch)
+            weight, bias = self._joined(self.weight_names), self._bias()
+            dtype, added = checks.activation_type(inp, weight, bias), bias if self.apply_bias else None
+            if not key or inp.is_meta:
+                if is_first_microbatch and not _is_compiling():
+                    self._state.forget()  # the weight has changed, and there is no recipe to cache it under
+                out = torch.nn.functional.linear(inp, weight, added)
             else:
-                quantizers = self._state.quantizers(key, inp.device, is_first_microbatch)
-            out = linear(inp, plain(weight, "weight"), added, quantizers, dtype)
+                if _is_compiling():
+                    quantizers = traced.quantizers(self._state.handle, key, is_first_microbatch)
+                else:
+                    quantizers = self._state.quantizers(key, inp.device, is_first_microbatch)
+                out = linear(inp, plain(weight, "weight"), added, quantizers, dtype)
         if fp8_output and key and not inp.is_meta:
             out = quantize_output(out, self._state, key)
-        return (out, self._returned_bias(bias, dtype, out.device)) if self.return_bias else out
+        return (out, self._returned_bias(bias, out.dtype, out.device)) if self.return_bias else out

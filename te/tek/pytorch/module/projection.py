@@ -71,16 +71,14 @@ class Projection(WeightedModule):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
 
-    def _joined(self) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias."""
-        weights, biases = self.weight_names, self.bias_names
-        if len(weights) == 1:
-            return getattr(self, weights[0]), getattr(self, biases[0]) if self.use_bias else None
-        weight = torch.cat([getattr(self, name) for name in weights])
-        return weight, torch.cat([getattr(self, name) for name in biases]) if self.use_bias else None
+    def _joined(self, names: list[str]) -> Tensor:
+        return getattr(self, names[0]) if len(names) == 1 else torch.cat([getattr(self, name) for name in names])
+
+    def _bias(self) -> Tensor | None:
+        return self._joined(self.bias_names) if self.use_bias else None
 
     def _operands(self, inp: Tensor, is_first_microbatch: bool | None) -> tuple[Tensor, Tensor, Any, torch.dtype]:
         """The input, weight and bias, checked, and the output's type."""
         checks.microbatch_flag(is_first_microbatch)
-        inp, (weight, bias) = plain(inp, "inp"), self._joined()
+        inp, weight, bias = plain(inp, "inp"), self._joined(self.weight_names), self._bias()
         return inp, plain(weight, "weight"), bias, checks.activation_type(inp, weight, bias)

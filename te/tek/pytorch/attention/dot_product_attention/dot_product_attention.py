@@ -77,8 +77,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         pair = isinstance(kv_channels, tuple | list) and len(kv_channels) == 2
         sizes: Any = kv_channels if pair else (kv_channels, kv_channels)
         qk_size, v_size = (check_count("kv_channels", size) for size in sizes)
-        if get_rng_state_tracker is not None and not callable(get_rng_state_tracker):
-            raise TypeError(f"get_rng_state_tracker is {get_rng_state_tracker!r}; accepted: None or a callable")
+        checks.optional_callable("get_rng_state_tracker", get_rng_state_tracker)
         _require_one_rank("tp_size" if tp_group is None else "tp_group", tp_group, "tensor", tp_size)
 
         self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = heads, groups, groups
