@@ -95,8 +95,7 @@ def expect_close(evidence, got, want, allowed):
 def parameters():
     for backend, names in (("triton", CASES), ("cudnn", CUDNN_CASES), ("sdpa", SDPA_CASES)):
         for name in names:
-            claim = 3200 if CASES[name].packed else 0
-            yield case(f"{backend}-{name}", backend, name, quick=(backend, name) in QUICK, claim=claim)
+            yield case(f"{backend}-{name}", backend, name, quick=(backend, name) in QUICK)
 
 
 @pytest.mark.parametrize("backend, name", list(parameters()))
@@ -177,7 +176,7 @@ FP8_CASES = {
 
 @pytest.mark.full
 @pytest.mark.parametrize("bf16_backward", [False, True])
-@pytest.mark.parametrize("name", [case(name, name, claim=2994 * ("thd" in name)) for name in FP8_CASES])
+@pytest.mark.parametrize("name", FP8_CASES)
 def test_fp8(frontend, name, bf16_backward, evidence):
     trial, recipe = Trial(FP8_CASES[name]), (DelayedScaling, Float8CurrentScaling)[bf16_backward](fp8_dpa=True)
     with autocast(recipe=recipe):

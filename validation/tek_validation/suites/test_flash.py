@@ -46,7 +46,6 @@ PORTABLE = ("sbhd-fp16", "causal", "thd-256-window", "512", "256-fp32", "bias-12
             target,
             RUNS["pytorch"][name],
             quick=name == QUICK and target != "jax",
-            claim=2994 * ("fp8-thd" in name),
         )
         for target, names in RUNS.items()
         for name in names

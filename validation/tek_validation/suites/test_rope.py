@@ -136,3 +136,13 @@ def test_builds(arch, problem, evidence):
             MergeCast(problem.options, Output(Quantize(DELAYED), False, "float32")),
             inputs,
         )
+
+
+@pytest.mark.claim("te-2.19", 3057)
+def test_packed_launches_follow_the_tokens():
+    few, many = (Problem(Rope(4, 64, tensor_format="thd"), (4096 // count,) * count, (64,)) for count in (2, 4096))
+    grids = [
+        [op.plan(p.options, host.describe(given | p.tables()), 90).launches[0].grid for op, given in directions(p)]
+        for p in (few, many)
+    ]
+    assert grids[0] == grids[1]
