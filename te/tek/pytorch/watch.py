@@ -1,0 +1,17 @@
+"""Where `tek.debug` steps into the layers, without their importing it."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Watch:
+    """While `wrap` is None, layers pay for one attribute read.
+
+    Otherwise each call of a linear layer runs eagerly, on `wrap(module, gemm, inp, quantizers)` instead of the
+    quantizers that it would have used. `gemm` counts the module's linear layers, and `inp` is its input.
+    """
+
+    wrap: Callable[[Any, int, Any, Any], Any] | None = None
+
+
+watch = Watch()
