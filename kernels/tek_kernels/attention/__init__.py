@@ -13,6 +13,7 @@
 | `slopes` | [heads] or [batch, heads] | ALiBi: a score falls by slope x distance from the diagonal |
 | `sink` | [heads] | a further logit, which has no value; zeros give the off-by-one softmax |
 | `seed` | int32 [2] | dropout's key |
+| `origin` | int32 [2] | for a shard's dropout, the numbers that its first sequence and head have in the whole |
 
 It gives `out`, in q's format, and the natural logarithm `lse` of each softmax's denominator, sink included: FP32
 [batch, heads, queries], or [tokens, heads] for thd. With `max_logit` it also gives each query's largest score as

@@ -69,6 +69,7 @@ class Call(NamedTuple):
     tensors: tuple[Elements, ...]
     sink: Any
     seed: Any
+    origin: Any
     threshold: Any
     boost: Any
     pages: Pages | None

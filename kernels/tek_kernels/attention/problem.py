@@ -110,13 +110,15 @@ def problem_of(options: Attention, inputs: Mapping[str, Array], backward: bool) 
     v_size = max((*inputs.get("v", k).shape[-1:], 1))
     _need(inputs, "v", (*k.shape[:-1], v_size), dtype)
     tensors = _tensors(options, inputs, batch, q, kv)
-    known = {"q", "k", "v", "sink", "seed", *tensors, *q.tables[: 2 + q.packed], *kv.tables[: 2 + kv.packed]}
+    known = {"q", "k", "v", "sink", "seed", "origin", *tensors, *q.tables[: 2 + q.packed], *kv.tables[: 2 + kv.packed]}
     if kv.format == "paged":
         known.add("page_table")
     if "sink" in inputs:
         _need(inputs, "sink", (q.heads,), *FLOAT_MAX)
     if options.dropout or "seed" in inputs:
         _need(inputs, "seed", (2,), "int32")
+    if "origin" in inputs:
+        _need(inputs, "origin", (2,), "int32")
     out = Array((*q_shape[:-1], v_size), dtype)
     lse = Array((q.tokens, q.heads) if q.packed else (batch, q.heads, q.tokens), "float32")
     if backward:
@@ -175,7 +177,7 @@ def reads_in_place(name: str, array: Array, strides: tuple[int, ...], offset: in
             return False
         whole = 16 // ITEMSIZE.get(array.dtype, 1)
         return array.shape[-1] % whole != 0 or all(step and step % whole == 0 for step in steps[:-1])
-    if name in ("sink", "seed", "page_table") or name.startswith(("lengths_", "cu_seqlens_")):
+    if name in ("sink", "seed", "origin", "page_table") or name.startswith(("lengths_", "cu_seqlens_")):
         return steps == [1] or not steps or strides == (array.shape[-1], 1)
     # Only an expression's tensors that vary by query and by key are read in vectors.
     return not offset or name in ("lse", "slopes") or len(strides) < 2 or 0 in strides[-2:] or 1 in array.shape[-2:]

@@ -142,7 +142,8 @@ class _Call:
         xp, shape = self.xp, leaves["score"].shape
         eighth = xp.arange(-(-shape[3] // 8))
         zero = (leaves["batch"] + leaves["head"] + leaves["row"] + eighth) * 0
-        counter = tuple(x + zero for x in (eighth, leaves["row"], leaves["head"], leaves["batch"]))
+        sequence, head = self.inputs.get("origin", (0, 0))
+        counter = tuple(x + zero for x in (eighth, leaves["row"], leaves["head"] + head, leaves["batch"] + sequence))
         words = philox(counter, (self.inputs["seed"][:1], self.inputs["seed"][1:]))
         halves = xp.stack([half for word in words for half in (word & 0xFFFF, shift_right(word, 16))], -1)
         noise = halves.reshape(*shape[:3], 8 * len(eighth))[..., : shape[3]]

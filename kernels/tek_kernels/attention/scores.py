@@ -203,7 +203,10 @@ def kept_of(call: tl.tuple, place: tl.tuple, FLIPPED: tl.constexpr, B: tl.conste
     half = tl.arange(0, 2)[:, None, None]
     zero = ((row + run + half) * 0).to(tl.uint32)
     key = tl.load(call.seed).to(tl.uint32, bitcast=True), tl.load(call.seed + 1).to(tl.uint32, bitcast=True)
-    counter = (2 * run + half).to(tl.uint32), row.to(tl.uint32), place[1].to(tl.uint32), place[0].to(tl.uint32)
+    sequence, head = place[0], place[1]
+    if call.origin is not None:
+        sequence, head = sequence + tl.load(call.origin), head + tl.load(call.origin + 1)
+    counter = (2 * run + half).to(tl.uint32), row.to(tl.uint32), head.to(tl.uint32), sequence.to(tl.uint32)
     words = tl.philox_impl(zero + counter[0], zero + counter[1], zero + counter[2], zero + counter[3], key[0], key[1])
     flags = zero.to(tl.int32)
     for i in tl.static_range(8):

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import tek
 import tek.pytorch as te
+from tek.common import score_mod
 from tek.common.recipe import DelayedScaling, Float8CurrentScaling
-from tek.pytorch.attention import backends, cudnn_graphs, score_mod
+from tek.pytorch.attention import backends, cudnn_graphs
 from tek_kernels import choices
 
 HEADS, GROUPS, SIZE = 4, 2, 16

@@ -1,0 +1,103 @@
+"""How attention divides over a mesh: by the batch and by the heads. Any other dimension is gathered first."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
+from jax.sharding import PartitionSpec
+
+from tek.jax.attention.settings import Named
+from tek.jax.sharding import axis_names, get_padded_spec
+
+#: The roles of dimensions: b is the batch, h the queries' heads and g those of the keys. Any other array is like a bias.
+_ROLES = {
+    **dict.fromkeys(("q", "out", "dq", "dout", "q_rounded"), "b.h."),
+    **dict.fromkeys(("k", "v", "dk", "dv", "k_rounded", "v_rounded"), "b.g."),
+    **dict.fromkeys(("lse", "top", "dsink"), "bh."),
+    **dict.fromkeys((f"{kind}_{side}" for kind in ("ids", "starts", "lengths") for side in ("q", "kv")), "b."),
+    "sink": "h",
+    "seed": ".",
+    "origin": ".",
+}
+#: The mesh axes that divide each role.
+Division = dict[str, tuple[str, ...]]
+
+
+class Layout:
+    """The roles of the dimensions of a call's arrays. Each dimension that `vmap` has added is a role of its own."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        q, k = arrays["q"].shape, arrays["k"].shape
+        mapped = [f"m{axis}" for axis in range(len(q) - 4)]
+        self.sizes = dict(zip(mapped, q, strict=False)) | {"b": q[-4], "h": q[-2], "g": k[-2]}
+        self.shapes = {name: tuple(x.shape) for name, x in arrays.items()}
+        self.roles = {
+            name: [
+                role if self.sizes.get(role) == size else "."
+                for role, size in zip([*mapped, *_ROLES.get(name, "bh..")], shape, strict=False)
+            ]
+            for name, shape in self.shapes.items()
+        }
+
+    def division(self, sharding: Any) -> Division:
+        """What can be kept of q's sharding. If there are more shards than key heads, each shard has all of those."""
+        entries = get_padded_spec(getattr(sharding, "spec", None), len(self.shapes["q"]))
+        division, groups = {}, self.sizes["g"]
+        for role, entry in zip(self.roles["q"], entries, strict=True):
+            axes = axis_names(entry)
+            count = math.prod(sharding.mesh.shape[axis] for axis in axes)
+            if count == 1 and role != ".":
+                division[role] = axes
+            elif (
+                role != "."
+                and not self.sizes[role] % count
+                and (role != "h" or not (groups % count and count % groups))
+            ):
+                division[role] = axes
+            if role == "h" and not groups % count:
+                division["g"] = axes
+        return division
+
+    def specs(self, division: Division) -> dict[str, PartitionSpec]:
+        return {
+            name: PartitionSpec(*(division.get(role) or None for role in roles)) for name, roles in self.roles.items()
+        }
+
+    def rule(self, operands: list[str], results: list[str]) -> SdyShardingRule:
+        """Tell Shardy which dimensions go together. A query head is a key head and a place in its group."""
+        heads, groups = self.sizes["h"], self.sizes["g"]
+        factors: dict[str, Any] = {role: role for role in self.sizes}
+        factors["h"] = "g" if heads == groups else "h" if groups == 1 else CompoundFactor("g", "member")
+
+        def mapping(name: str) -> ArrayMapping:
+            return ArrayMapping(*(factors.get(role, f"{name}_{axis}") for axis, role in enumerate(self.roles[name])))
+
+        sizes: dict[str, Any] = {"member": heads // groups} if 1 < groups < heads else {}
+        return SdyShardingRule(tuple(map(mapping, operands)), tuple(map(mapping, results)), **sizes)
+
+    def on_shard(self, division: Division, attend: Callable[[Named], Named], inputs: Named) -> Named:
+        """One shard's part. Only the gradients of arrays that shards share cross between them."""
+        q, groups, inputs = inputs["q"], self.sizes["g"], dict(inputs)
+        batch, head = (
+            lax.axis_index(division[role]) * size if division.get(role) else 0
+            for role, size in (("b", q.shape[-4]), ("h", q.shape[-2]))
+        )
+        if "seed" in inputs:  # so that dropout draws what it would on one device
+            inputs["origin"] = jnp.broadcast_to(jnp.array([batch, head], jnp.int32), inputs["seed"].shape)
+        own, one_group = head // (self.sizes["h"] // groups), "h" in division and "g" not in division
+        if one_group:
+            inputs |= {name: lax.dynamic_slice_in_dim(inputs[name], own, 1, -2) for name in "kv"}
+        results = attend(inputs)
+        for name, x in results.items():
+            if one_group and "g" in self.roles[name]:
+                whole = jnp.zeros((*x.shape[:-2], groups, x.shape[-1]), x.dtype)
+                first = head % (self.sizes["h"] // groups) == 0
+                share = x if name.startswith("d") else jnp.where(first, x, 0)
+                results[name] = lax.psum(lax.dynamic_update_slice_in_dim(whole, share, own, -2), division["h"])
+            elif name == "dbias":
+                shared = (division.get(role) for role in "bh" if role not in self.roles[name])
+                results[name] = lax.psum(x, axis_names(*shared))
+        return results
