@@ -1,12 +1,18 @@
 """Transformer Engine's PyTorch interface."""
 
-from tek.pytorch import fp8, nvtx
+import importlib
+from types import ModuleType
+
+from tek.common import environment
+from tek.common.roles import DelayedScalingRequest, QuantizerRequest, QuantizerRole
+from tek.pytorch import nvtx
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
 from tek.pytorch.attention.rope import RotaryPositionEmbedding
 from tek.pytorch.constants import CPLoadBalancingStrategy, DType
 from tek.pytorch.cross_entropy import parallel_cross_entropy
+from tek.pytorch.model_init import fp8_model_init, quantized_model_init
 from tek.pytorch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from tek.pytorch.quantization import (
     autocast,
@@ -26,6 +32,12 @@ from tek.pytorch.tensor import (
     Float8Quantizer,
     Float8Tensor,
     Float8TensorStorage,
+    HybridQuantizedTensor,
+    HybridQuantizedTensorStorage,
+    HybridQuantizer,
+    IdentityQuantizer,
+    IdentityTensor,
+    IdentityTensorStorage,
     MXFP8Quantizer,
     MXFP8Tensor,
     MXFP8TensorStorage,
@@ -37,11 +49,18 @@ from tek.pytorch.tensor import (
     Quantizer,
 )
 from tek.pytorch.transformer import TransformerLayer
-from tek.pytorch.utils import get_cudnn_version, get_device_compute_capability, is_bf16_available
+from tek.pytorch.utils import (
+    deinterleave_glu_tensor,
+    get_cudnn_version,
+    get_device_compute_capability,
+    interleave_glu_tensor,
+    is_bf16_available,
+)
 
 __all__ = [
     "CPLoadBalancingStrategy",
     "DType",
+    "DelayedScalingRequest",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
@@ -50,6 +69,12 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "HybridQuantizedTensor",
+    "HybridQuantizedTensorStorage",
+    "HybridQuantizer",
+    "IdentityQuantizer",
+    "IdentityTensor",
+    "IdentityTensorStorage",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
@@ -65,15 +90,19 @@ __all__ = [
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "Quantizer",
+    "QuantizerRequest",
+    "QuantizerRole",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "autocast",
-    "fp8",
+    "deinterleave_glu_tensor",
     "fp8_autocast",
+    "fp8_model_init",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "interleave_glu_tensor",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
@@ -82,8 +111,20 @@ __all__ = [
     "nvtx",
     "parallel_cross_entropy",
     "prepare_for_saving",
+    "quantized_model_init",
     "restore_from_func_ctx",
     "restore_from_saved",
 ]
 
+#: Imported on first use: `fp8` warns that it is deprecated, and few programs need the others.
+_ON_DEMAND = ("fp8", "float8_tensor")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+environment.check("pytorch")
 nvtx._enable_if_asked()  # last, as it wraps every class above
