@@ -10,6 +10,7 @@ import io
 import math
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,8 +62,8 @@ def _storable(recipe: Any) -> recipes.DelayedScaling:
     )
 
 
-def dump(recipe: Any, tensors: dict[str, Tensor]) -> Tensor:
-    """The payload for a module's state; empty if it has none."""
+def dump(recipe: Any, tensors: dict[str, Tensor], arrange: Callable[[Any], Any] = dict) -> Tensor:
+    """The payload for a module's state; empty if it has none. `arrange` gives its dict another layout."""
     if not tensors:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     largest = recipe.fp8_format.value
@@ -71,7 +72,7 @@ def dump(recipe: Any, tensors: dict[str, Tensor]) -> Tensor:
     copies = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
     saved = {"recipe": _storable(recipe), **copies, "extra_fp8_variables": variables, "tek_version": VERSION}
     file = io.BytesIO()
-    _Writer(file, protocol=4).dump(saved)
+    _Writer(file, protocol=4).dump(arrange(saved))
     return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8).clone()
 
 
@@ -183,7 +184,7 @@ def _checked_recipe(attributes: dict[str, Any]) -> recipes.Recipe:
     return recipes.DelayedScaling(**attributes)
 
 
-def _contents(reader: _Reader, gemms: int) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
+def _contents(reader: _Reader, gemms: int, arrange: Any) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
     saved = reader.load()
     if saved is None:
         return None
@@ -193,20 +194,25 @@ def _contents(reader: _Reader, gemms: int) -> tuple[recipes.Recipe, dict[str, Te
         raise UnsafeExtraStateError(
             f"_extra_state has tek_version {version!r}; accepted: up to {VERSION} (a later release of tek reads more)"
         )
-    if isinstance(saved["recipe"], reader.other):
+    if (saved := arrange(saved)) is None or isinstance(saved["recipe"], reader.other):
         return None
     if not isinstance(saved["recipe"], reader.delayed):
         raise ValueError("its recipe is not a recipe")
     return _checked_recipe(vars(saved["recipe"])), _checked_tensors(saved, gemms)
 
 
-def load(payload: Any, gemms: int = 1) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
-    """The recipe and tensors of a payload, or None if it holds no delayed-scaling state."""
+def load(
+    payload: Any, gemms: int = 1, arrange: Callable[[Any], Any] = dict
+) -> tuple[recipes.Recipe, dict[str, Tensor]] | None:
+    """The recipe and tensors of a payload, or None if it holds no delayed-scaling state.
+
+    `arrange` gives a module's layout to a dict that has another, or None if that holds nothing.
+    """
     if payload is None or (isinstance(payload, Tensor) and not payload.numel()):
         return None
     reader = _Reader(_bytes(payload))
     try:
-        return _contents(reader, gemms)
+        return _contents(reader, gemms, arrange)
     except UnsafeExtraStateError:
         raise
     except KeyError as error:
