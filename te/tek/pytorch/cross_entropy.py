@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tek.pytorch.device import dense, dtype_name
-from tek.pytorch.mode import untraced
 from tek.pytorch.runner import Program, cached
 from tek.pytorch.tensor.base import plain
+from tek.pytorch.traced import Result, compilable
 from tek_kernels.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT, CrossEntropy
 from tek_kernels.plan import Array
 
 __all__ = ["parallel_cross_entropy"]
 
 _Call = Callable[..., list[Tensor]]
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 @cached
@@ -70,7 +71,17 @@ def _checked_target(inp: Tensor, target: Tensor) -> Tensor:
     return target if target.dtype in (torch.int32, torch.int64) else target.long()
 
 
-@untraced
+def _result(inp: Tensor, target: Tensor, smoothing: float, mean: bool, *_: Any) -> Result:
+    return Result((1,) if mean else inp.shape[:-1], torch.float32)
+
+
+@compilable(_result)
+def _loss(inp: Tensor, target: Tensor, smoothing: float, mean: bool, ignored: int, overwrite: bool) -> Tensor:
+    # Under saved-tensor hooks, as in a checkpoint, autograd cannot notice that another user's logits were overwritten.
+    overwrite = overwrite and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return _CrossEntropy.apply(inp, _checked_target(inp, target), CrossEntropy(smoothing, mean, ignored, overwrite))
+
+
 def parallel_cross_entropy(
     inp: Tensor,
     target: Tensor,
@@ -87,20 +98,17 @@ def parallel_cross_entropy(
 
     The mean leaves out ignored targets, and is 0 if there are no others. A target that is neither in the vocabulary nor
     `ignore_idx` makes its token's loss and gradient NaN. With `overwrite_input`, backward writes the gradient over
-    `inp`, and so can run only once; under saved-tensor hooks it does not. `is_cg_capturable` and `_input`, the old name
-    of `inp`, are deprecated.
+    `inp`, and so can run only once; under saved-tensor hooks or `torch.compile` it does not. `is_cg_capturable` and
+    `_input`, the old name of `inp`, are deprecated.
     """
-    if _input is not None:
-        warnings.warn("_input is deprecated: use inp", FutureWarning, stacklevel=3)
-        inp = _input
-    if is_cg_capturable:
+    compiling = _is_compiling()  # a warning would break the graph
+    if _input is not None and not compiling:
+        warnings.warn("_input is deprecated: use inp", FutureWarning, stacklevel=2)
+    if is_cg_capturable and not compiling:
         warnings.warn(
-            "is_cg_capturable is deprecated: a CUDA graph can always capture this", FutureWarning, stacklevel=3
+            "is_cg_capturable is deprecated: a CUDA graph can always capture this", FutureWarning, stacklevel=2
         )
     if dist_process_group is not None and (ranks := torch.distributed.get_world_size(dist_process_group)) != 1:
         raise NotImplementedError(f"dist_process_group has {ranks} ranks; accepted: None or a group of one")
-    inp = plain(inp, "inp")
-    # Under saved-tensor hooks, as in a checkpoint, autograd cannot notice that another user's logits were overwritten.
-    overwrite = bool(overwrite_input) and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-    options = CrossEntropy(label_smoothing, bool(reduce_loss), ignore_idx, overwrite)
-    return _CrossEntropy.apply(inp, _checked_target(inp, plain(target, "target")), options)
+    inp, target = plain(inp if _input is None else _input, "inp"), plain(target, "target")
+    return _loss(inp, target, label_smoothing, bool(reduce_loss), ignore_idx, bool(overwrite_input) and not compiling)

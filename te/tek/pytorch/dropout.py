@@ -9,8 +9,10 @@ from torch import Tensor
 from tek.pytorch.casting import draw_seed
 from tek.pytorch.device import dense, dtype_name
 from tek.pytorch.linear_function import fast_apply, first_order
+from tek.pytorch.onnx import functional
 from tek.pytorch.runner import Program, cached
 from tek.pytorch.tensor.base import plain
+from tek.pytorch.traced import INLINE, Result, compilable
 from tek_kernels.dropout import DROPOUT, Dropout
 from tek_kernels.plan import Array
 
@@ -44,11 +46,25 @@ class _DropoutAdd(torch.autograd.Function):
 _apply = fast_apply(_DropoutAdd)
 
 
+def _fits(x: Tensor, residual: Tensor) -> bool:
+    """They differ only by a hook's doing."""
+    return x.shape == residual.shape and x.dtype == residual.dtype and x.device == residual.device
+
+
+def _result(x: Tensor, residual: Tensor, rate: float) -> Result | str:
+    return Result(x.shape, x.dtype, frees_input=True) if rate and _fits(x, residual) else INLINE
+
+
+def _exported(x: Tensor, residual: Tensor, rate: float) -> Tensor:
+    return functional.add(torch.nn.functional.dropout(x.float(), rate).to(x.dtype) if rate else x, residual)
+
+
+@compilable(_result, _exported)
 def dropout_add(x: Tensor, residual: Tensor, rate: float) -> Tensor:
     """residual + dropout(x), in one pass."""
     if not rate:
         return residual + x
-    if (x.shape, x.dtype, x.device) != (residual.shape, residual.dtype, residual.device):  # a hook's doing
+    if not _fits(x, residual):
         return residual + torch.nn.functional.dropout(x, rate)
     return _apply(plain(x, "the branch"), plain(residual, "the residual"), rate)
 

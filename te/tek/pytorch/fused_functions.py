@@ -18,7 +18,7 @@ from tek.pytorch.linear_function import Layer, fast_apply, first_order
 from tek.pytorch.norm_function import Normalizer
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
-from tek.pytorch.unquantized import IDENTITY
+from tek.pytorch.unquantized import PlainGemm
 from tek_kernels.activation import ACTIVATION, Activate, Activation
 from tek_kernels.plan import Array
 
@@ -26,18 +26,21 @@ from tek_kernels.plan import Array
 class Front(NamedTuple):
     """A norm and the linear layer that it feeds. After its own outputs, a node gives those that these flags ask for."""
 
-    norm: Normalizer
+    norm: Normalizer | None  # without one, gamma and beta are None, and nothing further can be given
     layer: Layer
     give_norm: bool  # the normalized input
     give_input: bool  # the input, whose gradient the norm's kernel then adds to its own
 
 
-def _front_forward(front: Front, x: Tensor, gamma: Tensor, beta: Any) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """The copies for the GEMM, the statistics, and the further outputs."""
+def _front_forward(front: Front, x: Tensor, gamma: Tensor, beta: Any) -> tuple[list[Tensor], Any, list[Tensor]]:
+    """The copies for the GEMM, what to save for the norm, and the further outputs."""
     norm, layer, give_norm, give_input = front
+    if norm is None:
+        copies = layer.q.x.cast(x, layer.m, layer.k, True, layer.x_col, None)
+        return [copies[0], x] if layer.x_plain else copies, (None, None, None), []
     *copies, stats = norm.forward(layer.q.x, x, gamma, beta, True, layer.x_col, give_norm or layer.x_plain)
     outputs = [copies[-1]] if give_norm else []
-    return copies, stats, [*outputs, x] if give_input else outputs
+    return copies, (x, gamma, stats), [*outputs, x] if give_input else outputs
 
 
 def _front_backward(
@@ -47,11 +50,11 @@ def _front_backward(
     norm, layer, give_norm, give_input = front
     x, gamma, stats = saved[:3]
     parameters = layer.parameter_gradients(grads, saved[3], joins)
-    addend = dense(plain(further[0], "the gradient")) if give_norm and further[0] is not None else None
-    grad = layer.input_gradient(grads, saved[4], addend)
+    addend = further[0] if give_norm else residual if norm is None else None
+    grad = layer.input_gradient(grads, saved[4], None if addend is None else dense(plain(addend, "the gradient")))
     del grads[:], saved[:]
-    if grad is None:
-        return None, None, None, *parameters
+    if grad is None or norm is None:
+        return grad, None, None, *parameters
     residual, needed = further[-1] if give_input else residual, ctx.needs_input_grad
     return *norm.backward(x, grad, gamma, stats, residual, needed[1] or needed[2]), *parameters
 
@@ -62,9 +65,9 @@ def _take_saved(ctx: Any) -> list[Any]:
     return saved
 
 
-def _given(grad: Tensor | None, shape: tuple[int, ...], layer: Layer, like: Tensor) -> Tensor:
+def _given(grad: Tensor | None, shape: tuple[int, ...], layer: Layer, device: torch.device) -> Tensor:
     """The gradient of an output, which is None if nothing used it."""
-    return like.new_zeros(shape, dtype=layer.dtype) if grad is None else plain(grad, "the gradient")
+    return torch.zeros(shape, dtype=layer.dtype, device=device) if grad is None else plain(grad, "the gradient")
 
 
 class _NormLinear(torch.autograd.Function):
@@ -72,21 +75,21 @@ class _NormLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gamma: Tensor, beta: Any, weight: Tensor, bias: Any, front: Front, split: QKVSplit | None
     ) -> tuple[Tensor, ...]:
-        copies, stats, further = _front_forward(front, x, gamma, beta)
+        copies, for_norm, further = _front_forward(front, x, gamma, beta)
         y, *operands = front.layer.forward(copies, weight, bias, None)
         del copies
         outputs = [y] if split is None else split.split(y)
-        ctx.save_for_backward(x, gamma, stats, *operands, *(split.tables if split else ()))
+        ctx.save_for_backward(*for_norm, *operands, *(split.tables if split else ()))
         ctx.set_materialize_grads(False)
-        ctx.facts = front, split, [output.shape for output in outputs]
+        ctx.facts = front, split, [output.shape for output in outputs], y.device
         return *outputs, *further
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        (front, split, shapes), saved = ctx.facts, _take_saved(ctx)
+        (front, split, shapes, device), saved = ctx.facts, _take_saved(ctx)
         layer = front.layer
-        given = [_given(grad, shape, layer, saved[0]) for grad, shape in zip(upstream, shapes, strict=False)]
+        given = [_given(grad, shape, layer, device) for grad, shape in zip(upstream, shapes, strict=False)]
         grads = layer.cast_grad(given[0]) if split is None else layer.produce_grad(*split.source(*given))
         return *_front_backward(ctx, front, grads, saved, upstream[len(shapes) :], None, False), None, None
 
@@ -126,8 +129,8 @@ class _MLP(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         first, second = front.layer, back.layer
         activate, gradient = _activation(back.activation, second.m, second.k, second.dtype, x.device)
-        copies, stats, further = _front_forward(front, x, gamma, beta)
-        if b1 is not None and first.dtype is torch.float32 and first.q.x is not IDENTITY:
+        copies, for_norm, further = _front_forward(front, x, gamma, beta)
+        if b1 is not None and first.dtype is torch.float32 and not isinstance(first.q.fprop, PlainGemm):
             b1 = b1.bfloat16()  # as TE's FP8 GEMM takes it. The next cast would turn any difference into other codes.
         factors, first_weight = first.operands(copies, w1, b1)
         first_x = first.kept(copies)
@@ -138,7 +141,7 @@ class _MLP(torch.autograd.Function):
         copies = fused or second.q.x.produce(activate, (hidden,), True, second.x_col, second.x_plain, None)
         del hidden, fused
         y, *operands = second.forward(copies, w2, b2, dense(x) if back.add_input else None)
-        ctx.save_for_backward(x, gamma, stats, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))
+        ctx.save_for_backward(*for_norm, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))
         ctx.set_materialize_grads(False)
         ctx.facts = front, back, gradient
         return y, *further
@@ -148,7 +151,7 @@ class _MLP(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
         (front, back, gradient), saved = ctx.facts, _take_saved(ctx)
         first, second, kept = front.layer, back.layer, saved[7:]
-        grad = _given(grad, (*second.lead, second.n), second, saved[0])
+        grad = _given(grad, (*second.lead, second.n), second, gradient.device)
         grads = second.cast_grad(grad)
         last = second.parameter_gradients(grads, saved[5])
         saved[5] = None

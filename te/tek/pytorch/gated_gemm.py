@@ -61,7 +61,7 @@ def multiply_and_activate(
     `x` and `weight` are the row copies that `first.multiply` takes.
     """
     gemm, caster = first.q.fprop, second.q.x
-    if type(gemm) is not Gemm or bias is not None or second.x_plain:
+    if type(gemm) is not Gemm or bias is not None or second.x_plain or caster.spec is None:
         return None
     found = _source(gemm, kind, caster.spec, first.m, first.n, first.k, first.dtype, False)
     return found and caster.produce(found[0], _operands(found, x, weight), True, second.x_col, False, None)
@@ -76,6 +76,8 @@ def multiply_and_differentiate(
     """
     gemm = second.q.dgrad
     if type(gemm) is not Gemm or first.bias_dtype is not None or first.grad_caster() is not first.q.grad:
+        return None
+    if first.q.grad.spec is None:
         return None
     found = _source(gemm, kind, first.q.grad.spec, second.m, second.k, second.n, first.dtype, True)
     return found and first.produce_grad(found[0], (*_operands(found, grad, weight), hidden))

@@ -45,6 +45,8 @@ class Addressable:
 class Compilable(Addressable, torch.nn.Module):
     """A module whose methods may be `traced.compilable`."""
 
+    forwarded_at_least_once = False
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in torch.nn.Module.__getstate__(self).items() if name != "_handle"}
 

@@ -1,31 +1,55 @@
-"""Quantizers for `torch.compile`: the eager ones, behind `torch.library` ops.
+"""What Dynamo traces of our modules: a call becomes one op, which runs the eager code when the graph does.
 
-An op finds its module's state through a handle while the graph runs, so scales are created, used and updated exactly
-as in eager mode, and the graph never sees a tensor change. The ops that touch state are ordered effects: the compiler
-may not drop, repeat or reorder them.
+Only the results' shapes are worked out while tracing. `compiled` holds the op.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from tek.common.recipe import MMParams, QParams, Recipe
 from tek.common.scheme import default_recipe, settings
-from tek.pytorch import delayed, old_partitioner
-from tek.pytorch.casting import Quantizers, make_caster, make_gemms
+from tek.pytorch.compiled import ops
+from tek.pytorch.compiled.ops import end_forward
+from tek.pytorch.compiled.site import Output, Site
+from tek.pytorch.compiled.tape import ANCHOR
 from tek.pytorch.device import current_arch
-from tek.pytorch.mode import MODES, Mode, backward_override, mode_key, run_while_tracing
-from tek.pytorch.packing import Pack
-from tek.pytorch.runner import cached
-from tek.pytorch.state import state_of
-from tek_kernels.layout import copy_arrays
+from tek.pytorch.handle import Addressable, Compilable
+from tek.pytorch.mode import MODES, Mode, local, mode_key, run_while_tracing, untraced
+from tek.pytorch.tensor.storage import QuantizedTensorStorage
 
-# Replaying a graph would skip the bookkeeping that these ops do on the host.
-_STATEFUL = (torch.Tag.cudagraph_unsafe,)
+__all__ = ["INLINE", "UNTRACED", "Compilable", "Result", "compilable", "end_forward", "exporting", "key_of"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_is_compiling = torch.compiler.is_dynamo_compiling
 # A graph that enters `autocast` itself holds only the mode's key, so the mode must outlive the cache that made it.
 _traced_modes: set[Mode] = set()
+_sites: dict[Any, Site] = {}
 _PARAMS = {kind: tuple(kind.__dataclass_fields__) for kind in (MMParams, QParams)}
+
+#: In place of results: break the graph, or trace the function's own code.
+UNTRACED, INLINE = "untraced", "inline"
+
+
+class Result(NamedTuple):
+    """A tensor that a call returns, on the device of its first tensor."""
+
+    shape: Any
+    dtype: torch.dtype
+    smooth: bool = True  # whether it has a gradient
+    saved: bool = False  # whether the backward pass reads it. If it does so unannounced, the graph gets a copy.
+    frees_input: bool = False  # a promise that the backward pass does not read the call's first tensor
+
+
+class _Exporting:
+    on = False
+
+
+#: Set by `export.onnx_export`.
+exporting = _Exporting()
 
 
 def _constant(value: Any) -> Any:
@@ -34,121 +58,140 @@ def _constant(value: Any) -> Any:
         return (type(value), *[_constant(getattr(value, name)) for name in _PARAMS[type(value)]])
     if isinstance(value, (int, float)) and not isinstance(value, bool):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    if callable(value):
+        id(value)  # Dynamo then guards its identity. By itself it would confuse closures that share their code.
     return value
 
 
 @run_while_tracing
-def _key_of_constants(constants: tuple[Any, ...], group: Any) -> str:
+def _key_of_constants(constants: tuple[Any, ...], group: Any, calibrating: bool) -> str:
     snapshot = tuple(value[0](*value[1:]) if isinstance(value, tuple) else value for value in constants)
-    key = mode_key(snapshot or settings(default_recipe(current_arch())), group)
+    key = mode_key(snapshot or settings(default_recipe(current_arch())), group, calibrating)
     _traced_modes.add(MODES[key])
     return key
 
 
-def key_of(recipe: Recipe | None, group: Any) -> str:
+def key_of(recipe: Recipe | None, group: Any, calibrating: bool = False) -> str:
     """The key of a recipe's mode. Dynamo guards each setting as this reads it, so a changed recipe recompiles."""
-    return _key_of_constants(() if recipe is None else (*[_constant(value) for value in settings(recipe)],), group)
+    constants = () if recipe is None else (*[_constant(value) for value in settings(recipe)],)
+    return _key_of_constants(constants, group, calibrating)
 
 
-@torch.library.custom_op("tek::cast", mutates_args=(), tags=_STATEFUL)
-def _cast(
-    x: Tensor,
-    handle: Tensor,
-    key: str,
-    role: str,
-    is_first_microbatch: bool | None,
-    rows: int,
-    cols: int,
-    row: bool,
-    col: bool,
-    dbias: torch.dtype | None,
-) -> list[Tensor]:
-    caster = getattr(state_of(handle).quantizers(key, x.device, is_first_microbatch), role)
-    copies = caster.cast(x, rows, cols, row, col, dbias)
-    # The compiler reuses the memory of an op's results, which must not be the cache's.
-    return copies if is_first_microbatch is None else [copy.clone() for copy in copies]
+class _Inputs:
+    """A call's arguments and its module's parameters, taken apart into the op's lists."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.handles: list[Tensor] = []
+        self.numbers: list[int] = []
+        self.parameters: list[tuple[int, tuple[str, ...], str]] = []
+        self.quantized = self.hidden = self.delays = False
+
+    def encode(self, value: Any) -> tuple[str, Any]:
+        """See `Site.arguments`."""
+        if isinstance(value, QuantizedTensorStorage):
+            self.quantized = True
+            return "constant", None
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return "tensor", len(self.tensors) - 1
+        if isinstance(value, Addressable):
+            self.handles.append(value._handle.tensor)
+            return "object", len(self.handles) - 1
+        if isinstance(value, int) and not isinstance(value, bool):
+            self.numbers.append(value)
+            return "number", len(self.numbers) - 1
+        if isinstance(value, dict):
+            return "dict", (*[(key, self.encode(item)) for key, item in value.items()],)
+        if isinstance(value, (tuple, list)):
+            return "list" if isinstance(value, list) else "tuple", (*[self.encode(item) for item in value],)
+        return "constant", _constant(value)
+
+    def add_parameters(self, module: Any, path: tuple[str, ...]) -> None:
+        """Some are hidden from the graph: quantized ones, and weights whose gradients do not go back to autograd."""
+        store = getattr(module, "wgrad_store", None)
+        delays = store is not None and store.enabled
+        diverted = module.weight_names if delays or (store is not None and module.fuse_wgrad_accumulation) else ()
+        self.delays = self.delays or delays
+        found = list(module._parameters.items())
+        for name in module._operand_names() if isinstance(module, Compilable) else ():
+            if name not in module._parameters and name in module.__dict__:
+                found.append((name, getattr(module, name)))
+        for name, parameter in found:
+            if name in diverted or isinstance(parameter, QuantizedTensorStorage):
+                self.hidden = True
+            elif parameter is not None:
+                self.parameters.append((len(self.tensors), path, name))
+                self.tensors.append(parameter)
+        for name, child in module._modules.items():
+            if child is not None:
+                self.add_parameters(child, (*path, name))
 
 
-@_cast.register_fake
-def _(
-    x: Tensor,
-    handle: Tensor,
-    key: str,
-    role: str,
-    is_first_microbatch: bool | None,
-    rows: int,
-    cols: int,
-    row: bool,
-    col: bool,
-    dbias: torch.dtype | None,
-) -> list[Tensor]:
-    old_partitioner.allow_in_backward(torch.ops.tek.cast.default)  # not at import, which must not load Dynamo
-    spec, sides = getattr(MODES[key].scheme, role), ["row"] * row + ["col"] * col
-    copies = [x.new_empty(Pack(copy_arrays(spec, rows, cols, side)).nbytes, dtype=torch.uint8) for side in sides]
-    return [*copies, x.new_empty(cols, dtype=dbias)] if dbias else copies
+def _in_checkpoint() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
+    while tracer is not None and "checkpoint" not in getattr(tracer.source_target, "__name__", ""):
+        tracer = tracer.parent
+    return tracer is not None
 
 
-@torch.library.custom_op("tek::restore", mutates_args=())
-def _restore(row_copy: Tensor, key: str, role: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    return make_caster(MODES[key], role, row_copy.device, None, 0).restore(row_copy, rows, cols, dtype)
+@run_while_tracing
+def _site(function: Any, facts: tuple[Any, ...], results: Any, training: bool, frees: bool, delays: bool) -> str:
+    arguments, parameters, wanted, key, mixed = facts
+    recomputes = training and _in_checkpoint()
+    outputs, flags = tuple(map(Output._make, results)), (training, frees and not recomputes, delays, recomputes)
+    fields = function, arguments, parameters, wanted, outputs, key, mixed, *flags
+    known = fields, repr(arguments)  # 1.0 equals True
+    return (_sites.get(known) or _sites.setdefault(known, Site(*fields))).name
 
 
-@_restore.register_fake
-def _(row_copy: Tensor, key: str, role: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    return row_copy.new_empty(rows, cols, dtype=dtype)
+def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, Any]) -> Any:
+    single, tensors = isinstance(results, Result), inputs.tensors
+    given = [results] if single else [one for one in results if one is not None]
+    training = torch.is_grad_enabled() and (inputs.hidden or any([x.requires_grad for x in tensors]))  # noqa: C419
+    if training and not any([x.requires_grad for x in tensors]):  # noqa: C419
+        tensors.append(ANCHOR)
+    wanted = [(index, x.dim(), x.dtype, x.device) for index, x in enumerate(tensors) if training and x.requires_grad]
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    mixed = kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    facts = arguments, tuple(inputs.parameters), tuple(wanted), local.autocast.key, mixed
+    outputs = (*[(len(one.shape), one.dtype, one.smooth, one.saved) for one in given],)
+    name = _site(function, facts, outputs, training, given[0].frees_input, inputs.delays)
+    sizes = [size for one in given for size in one.shape]
+    made = list(ops.call(tensors, inputs.handles, inputs.numbers, sizes, name))
+    return made[0] if single else (*[None if one is None else made.pop(0) for one in results],)
 
 
-_gemms = cached(make_gemms)
+def compilable(results: Callable[..., Any], exported: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
+    """Have `torch.compile` take a function, or a method of a `Compilable`, as one op.
 
+    Both arguments take the function's arguments. `results` gives a `Result`, a tuple of those and None, `INLINE` or
+    `UNTRACED`. It need check nothing, since the function will. `exported` stands in for the function in `onnx_export`.
+    """
 
-@torch.library.custom_op("tek::gemm", mutates_args=())
-def _gemm(
-    a: Tensor, b: Tensor, bias: Tensor | None, key: str, which: int, shape: list[int], k: int, dtype: torch.dtype
-) -> Tensor:
-    return _gemms(MODES[key], a.device)[which].multiply(a, b, tuple(shape), k, dtype, bias)
+    def decorate(function: _F) -> _F:
+        eager = untraced(function)
 
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if exporting.on:
+                return (exported or function)(*args, **kwargs)
+            if not _is_compiling():
+                if args and isinstance(args[0], Compilable):
+                    args[0].__dict__["forwarded_at_least_once"] = True
+                return eager(*args, **kwargs)
+            inputs = _Inputs()
+            arguments = inputs.encode((args, kwargs))
+            promised = results(*args, **kwargs) if inputs.tensors and not inputs.quantized else UNTRACED
+            if isinstance(promised, str):
+                return (function if promised == INLINE else eager)(*args, **kwargs)
+            if args and isinstance(args[0], Compilable):
+                inputs.add_parameters(args[0], ())
+            return _as_op(function, promised, inputs, arguments)
 
-@_gemm.register_fake
-def _(
-    a: Tensor, b: Tensor, bias: Tensor | None, key: str, which: int, shape: list[int], k: int, dtype: torch.dtype
-) -> Tensor:
-    return a.new_empty(shape, dtype=dtype)
+        # Dynamo keeps its graphs, and counts them against a limit, by code object.
+        call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))
+        return cast(_F, functools.wraps(function)(call))
 
-
-@torch.library.custom_op("tek::end_forward", mutates_args=(), tags=_STATEFUL)
-def end_forward(anchor: Tensor, advance: bool) -> None:
-    """The exit of an `autocast` that was itself traced. An op needs a tensor to be dispatched on."""
-    delayed.end_forward(advance)
-
-
-end_forward.register_fake(lambda anchor, advance: None)
-_cast.register_effect(torch._library.effects.EffectType.ORDERED)
-end_forward.register_effect(torch._library.effects.EffectType.ORDERED)
-
-
-class _Caster:
-    def __init__(self, handle: Tensor, key: str, role: str, is_first_microbatch: bool | None = None) -> None:
-        self.handle, self.key, self.role, self.is_first_microbatch = handle, key, role, is_first_microbatch
-
-    def cast(self, x: Tensor, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
-        return _cast(x, self.handle, self.key, self.role, self.is_first_microbatch, rows, cols, row, col, dbias)
-
-    def restore(self, row_copy: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-        return _restore(row_copy, self.key, self.role, rows, cols, dtype)
-
-
-class _Gemm:
-    def __init__(self, key: str, which: int) -> None:
-        self.key, self.which = key, which
-
-    def multiply(
-        self, a: Tensor, b: Tensor, shape: tuple[int, ...], k: int, dtype: torch.dtype, bias: Any, addend: Any
-    ) -> Tensor:
-        product = _gemm(a, b, bias, self.key, self.which, list(shape), k, dtype)
-        return product if addend is None else product + addend
-
-
-def quantizers(handle: Tensor, key: str, is_first_microbatch: bool | None) -> Quantizers:
-    x, weight = _Caster(handle, key, "x"), _Caster(handle, key, "weight", is_first_microbatch)
-    gemms = _Gemm(key, 0), _Gemm(key, 1), _Gemm(key, 2)
-    return Quantizers(x, weight, _Caster(handle, key, "grad"), *gemms, backward_override(key))
+    return decorate

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch.attention.block import Block
+from tek.pytorch.attention.block import Block, all_ours, fusible
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
 from tek.pytorch.device import DEFAULT_DEVICE
 from tek.pytorch.dropout import DropPath, dropout_add
-from tek.pytorch.mode import untraced
 from tek.pytorch.module import LayerNorm, LayerNormMLP, Linear, RMSNorm, checks
-from tek.pytorch.module.base import TransformerEngineBaseModule, unobserved
+from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.weighted import Initializer
+from tek.pytorch.onnx import functional
 from tek.pytorch.tensor.base import plain
+from tek.pytorch.traced import INLINE, Result, compilable, exporting
+
+
+def _sum(a: Tensor, b: Tensor) -> Tensor:
+    return functional.add(a, b) if exporting.on else a + b
 
 
 class TransformerLayer(Block):
@@ -161,7 +166,8 @@ class TransformerLayer(Block):
     def _join_outputs(self, outputs: tuple[Tensor, ...], x: Tensor, bounds: Any, skippable: bool = True) -> Tensor:
         """`_join`, for what a module's `forward` gave: its output, its bias, and perhaps its normalized input."""
         out, bias, *normalized = outputs
-        return self._join(out if bias is None else out + bias, normalized[0] if normalized else x, bounds, skippable)
+        branch = out if bias is None else _sum(out, bias)
+        return self._join(branch, normalized[0] if normalized else x, bounds, skippable)
 
     def _attend(
         self,
@@ -178,7 +184,7 @@ class TransformerLayer(Block):
         Where no hook is watching, the last GEMM adds the residual, and the norm's backward kernel adds its gradient.
         """
         skippable = encoded is None
-        if not (unobserved(module, MultiheadAttention) and unobserved(module.proj, Linear)):
+        if not (fusible(module, MultiheadAttention) and fusible(module.proj, Linear)):
             outputs = module(x, encoder_output=encoded, is_first_microbatch=first, rotary_pos_emb=rotary, **options)
             return self._join_outputs(outputs, x, bounds, skippable)
         context, normalized, x = module._context(x, encoded, first, rotary, options, not module.return_layernorm_output)
@@ -189,14 +195,18 @@ class TransformerLayer(Block):
 
     def _feed_forward(self, x: Tensor, first: bool | None, bounds: Any) -> Tensor:
         module = self.layernorm_mlp
-        if module.return_layernorm_output or not unobserved(module, LayerNormMLP):
+        if module.return_layernorm_output or not fusible(module, LayerNormMLP):
             return self._join_outputs(module(x, is_first_microbatch=first), x, bounds)
         if self._drops():
             branch, x = module._run(x, first, True, False, True)
             return self._join(branch, x, bounds)
         return module._run(x, first, True, True, False)[0]
 
-    @untraced
+    def _results(self, hidden_states: Tensor, *_: Any, **__: Any) -> Result | str:
+        dtype = checks.autocast_type(hidden_states) or hidden_states.dtype
+        return Result(hidden_states.shape, dtype) if all_ours(self) else INLINE
+
+    @compilable(_results)
     def forward(
         self,
         hidden_states: Tensor,
@@ -252,7 +262,7 @@ class TransformerLayer(Block):
         bounds = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
         if self.parallel_attention_mlp:
             attended = self.self_attention(x, is_first_microbatch=first, rotary_pos_emb=rotary_pos_emb, **own)
-            return self._join(attended + self.layernorm_mlp(x, is_first_microbatch=first), x, bounds)
+            return self._join(_sum(attended, self.layernorm_mlp(x, is_first_microbatch=first)), x, bounds)
         if self.layer_type == "decoder":  # the keys' lengths are the encoder's, and not those of self attention
             own |= {"cu_seqlens_kv": cu_seqlens_q, "cu_seqlens_kv_padded": cu_seqlens_q_padded}
             own["max_seqlen_kv"] = max_seqlen_q

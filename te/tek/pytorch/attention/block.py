@@ -6,10 +6,29 @@ import torch
 
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.constants import CPLoadBalancingStrategy
+from tek.pytorch.handle import Compilable
+from tek.pytorch.module.base import unobserved
 from tek.pytorch.module.weighted import WeightedModule
+from tek.pytorch.traced import exporting
+
+_is_compiling = torch.compiler.is_dynamo_compiling
 
 
-class Block(torch.nn.Module):
+def fusible(module: torch.nn.Module, kind: type) -> bool:
+    """Whether a block may fuse across a child. A tracer that has entered the block must see each child's `forward`."""
+    return not (_is_compiling() or exporting.on) and unobserved(module, kind)
+
+
+def all_ours(module: torch.nn.Module) -> bool:
+    """Whether no user's code runs inside a block. If any does, the compiler traces it, and takes each child alone."""
+    for child in module._modules.values():
+        if child is not None:
+            if not (type(child).__module__.startswith("tek.") and unobserved(child, type(child)) and all_ours(child)):
+                return False
+    return True
+
+
+class Block(Compilable):
     """Hands each of these calls on to the modules inside."""
 
     def _weighted(self) -> list[WeightedModule]:

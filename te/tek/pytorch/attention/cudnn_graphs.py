@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.attention.problem import Unsupported
+from tek.pytorch.capture import capture
 from tek.pytorch.device import allocator, raw_stream
 
 #: The oldest that has been checked. The frontend itself refuses the cases that a release is known to get wrong.
@@ -187,6 +188,8 @@ class Graph:
 
     def run(self, tensors: dict[str, Tensor]) -> None:
         """There may be more tensors than the graph takes."""
+        if capture.session:  # a CUDA graph must outlive our caches
+            capture.session.kept.append(self)
         pack = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
         if self.spec.parts != (1, 1):
             return self._run_parts(pack)

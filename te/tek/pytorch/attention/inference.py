@@ -12,6 +12,8 @@ from torch import Tensor
 
 from tek.pytorch.attention.settings import LAYOUTS, check_count
 from tek.pytorch.device import resolve_device
+from tek.pytorch.handle import Addressable
+from tek.pytorch.mode import untraced
 from tek.pytorch.module import checks
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
@@ -25,7 +27,7 @@ class Tables(NamedTuple):
     page_table: Tensor
 
 
-class InferenceParams:
+class InferenceParams(Addressable):
     """A KV cache for every layer of a model. Call `pre_step` before each forward pass.
 
     A contiguous cache is a paged one whose pages are `max_sequence_length` long. So a sequence stays where it is when
@@ -47,6 +49,7 @@ class InferenceParams:
         qkv_format: str = "bshd",
         custom_cache_manager: Any = None,
     ) -> None:
+        super().__init__()
         if custom_cache_manager is not None:
             raise NotImplementedError(f"custom_cache_manager is {custom_cache_manager!r}; accepted: None")
         if dtype not in FLOAT_TYPES:
@@ -69,7 +72,7 @@ class InferenceParams:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling would part the tables' views from their memory, so a copy makes them anew."""
-        return {**self.__dict__, "_tables": {}, "_rows": {}}
+        return {**super().__getstate__(), "_tables": {}, "_rows": {}}
 
     def __repr__(self) -> str:
         paging = f", total_num_pages={self.total_num_pages}, page_size={self.page_size}" if self.is_paged else ""
@@ -86,6 +89,7 @@ class InferenceParams:
         self._free = list(reversed(range(self.total_num_pages)))
         self.pre_step({})
 
+    @untraced
     def allocate_memory(self, layer_number: int) -> None:
         """Create a layer's cache, unless it has one."""
         if layer_number not in self.cache:
@@ -112,6 +116,7 @@ class InferenceParams:
             raise ValueError(f"step_dict needs {pages} pages; accepted: up to total_num_pages, {self.total_num_pages}")
         return lengths
 
+    @untraced
     def pre_step(self, step_dict: Mapping[int, int]) -> None:
         """Give each sequence's id and its number of new tokens, in the batch's order. Any other sequence has ended."""
         lengths = self._lengths_after(step_dict)
@@ -133,6 +138,7 @@ class InferenceParams:
         for memory, _ in self._tables.values():
             memory.copy_(self._numbers, non_blocking=True)
 
+    @untraced
     def tables(self, device: torch.device) -> Tables:
         if device not in self._tables:
             with torch.inference_mode(False):

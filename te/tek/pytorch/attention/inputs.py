@@ -118,13 +118,17 @@ def padding_of(operands: Operands, mask: Any) -> tuple[Inputs, Tensor]:
     return {"lengths_q": lengths_q, "lengths_kv": lengths_kv, "mask": pair[1]}, hidden[..., None]
 
 
-@functools.cache
-def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
+def alibi_slopes(heads: int) -> list[float]:
     """Those of the ALiBi paper: a geometric series for a power of two, then every other term of the next one's."""
     base = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
+    return [2 ** (-4 * step / base) for step in steps]
+
+
+@functools.cache
+def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor([2 ** (-4 * step / base) for step in steps], dtype=torch.float32, device=device)
+        return torch.tensor(alibi_slopes(heads), dtype=torch.float32, device=device)
 
 
 def bias_of(bias_type: str, bias: Any, slopes: Any, scores: tuple[int | None, ...], device: torch.device) -> Inputs:

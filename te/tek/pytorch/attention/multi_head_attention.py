@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch.attention.block import Block
+from tek.pytorch.attention.block import Block, all_ours, fusible
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.qk_norm import make_qk_norms
-from tek.pytorch.attention.rope import QKVSplit, apply_rotary_pos_emb
+from tek.pytorch.attention.rope import QKVSplit, apply_rotary_pos_emb, split_qkv
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
-from tek.pytorch.mode import untraced
 from tek.pytorch.module import LayerNormLinear, Linear, checks
-from tek.pytorch.module.base import unobserved
 from tek.pytorch.module.weighted import Initializer
 from tek.pytorch.tensor.base import plain
+from tek.pytorch.traced import INLINE, Result, compilable
 from tek_kernels.rope import Rope
 
 
@@ -28,6 +27,8 @@ class MultiheadAttention(Block):
 
     The `ub_*` arguments, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
     """
+
+    key_value: Linear
 
     def __init__(
         self,
@@ -105,6 +106,7 @@ class MultiheadAttention(Block):
             softmax_type=softmax_type,
             name=_child(name, "core_attention"),
         )
+        core._warns_of_views = False  # cross attention gives it views
         if core.softmax_offset is not None:
             core.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
         self.num_gqa_groups, self.hidden_size_per_attention_head = core.num_gqa_groups, width
@@ -163,19 +165,27 @@ class MultiheadAttention(Block):
     def _rotate(self, x: Tensor, freqs: Tensor, bounds: Tensor | None, starts: Tensor | None) -> Tensor:
         return apply_rotary_pos_emb(x, freqs, self.qkv_format, starts, self.rotary_pos_interleaved, True, bounds)
 
-    def _project(self, x: Tensor, first: bool | None, split: QKVSplit | None, carry: bool) -> tuple[Any, Any, Tensor]:
-        """The first projection's outputs, the normalized input if it is to be returned, and x for use as a residual."""
+    def _project(
+        self, x: Tensor, first: bool | None, tables: tuple[Any, ...] | None, carry: bool
+    ) -> tuple[Any, Any, Tensor]:
+        """The first projection's outputs, the normalized input if it is to be returned, and x for use as a residual.
+
+        With `tables`, which are the last arguments of a `QKVSplit`, the outputs are q, k and v.
+        """
         module = getattr(self, self._first)
-        if unobserved(module, LayerNormLinear) and not (split and split.learned):
-            outputs = module._run(x, first, split, carry)
-            count = 3 if split else 1
-            return outputs[:count], outputs[count : len(outputs) - carry], outputs[-1] if carry else x
+        if fusible(module, LayerNormLinear):
+            split = None if tables is None else QKVSplit(self._rope, *tables)
+            if not (split and split.learned):
+                outputs = module._run(x, first, split, carry)
+                count = 3 if split else 1
+                return outputs[:count], outputs[count : len(outputs) - carry], outputs[-1] if carry else x
         outputs = module(x, is_first_microbatch=first)
         y, *normalized = outputs if isinstance(outputs, tuple) else (outputs,)
-        return split(plain(y, "the projection")) if split else (y,), tuple(normalized), x
+        parts = (y,) if tables is None else split_qkv(plain(y, "the projection"), vars(self._rope), *tables)
+        return parts, tuple(normalized), x
 
     def _keys_and_values(self, encoder_output: Tensor | None, first: bool | None) -> tuple[Tensor, ...]:
-        both = self.get_submodule("key_value")(encoder_output, is_first_microbatch=first)
+        both = self.key_value(encoder_output, is_first_microbatch=first)
         groups, width = self.num_gqa_groups, self.hidden_size_per_attention_head
         if self.qkv_weight_interleaved:
             return both.unflatten(-1, (groups, 2, width)).unbind(-2)
@@ -204,8 +214,8 @@ class MultiheadAttention(Block):
         norm_first = q_norm is not None and self.qk_norm_before_rope
         rotated = self.attention_type == "self" and not norm_first
         if self.attention_type == "self":
-            split = QKVSplit(self._rope, q_freqs, k_freqs, q_bounds, starts) if rotated else QKVSplit(self._rope)
-            (q, k, v), normalized, x = self._project(x, first, split, carry)
+            tables = (q_freqs, k_freqs, q_bounds, starts) if rotated else (None,) * 4
+            (q, k, v), normalized, x = self._project(x, first, tables, carry)
         else:
             (q,), normalized, x = self._project(x, first, None, carry)
             q, (k, v) = q.unflatten(-1, (self.num_attention_heads, -1)), self._keys_and_values(encoder_output, first)
@@ -217,7 +227,15 @@ class MultiheadAttention(Block):
             q, k = q_norm(q), k_norm(k)
         return self.core_attention(q, k, v, **options), normalized, x
 
-    @untraced
+    def _results(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        if not all_ours(self):
+            return INLINE
+        out = Result(hidden_states.shape, checks.autocast_type(hidden_states) or hidden_states.dtype)
+        bias = [Result(out.shape[-1:], out.dtype) if self.proj.use_bias else None] if self.return_bias else []
+        normalized = [out] if self.input_layernorm and self.return_layernorm_output else []
+        return (out, *bias, *normalized) if bias or normalized else out
+
+    @compilable(_results)
     def forward(
         self,
         hidden_states: Tensor,

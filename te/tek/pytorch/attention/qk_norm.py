@@ -9,6 +9,7 @@ from tek.pytorch.module import LayerNorm, RMSNorm, checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.normalization import norm_of
 from tek.pytorch.norm_function import normalize
+from tek.pytorch.traced import Result, compilable
 
 
 class L2Normalization(TransformerEngineBaseModule):
@@ -18,6 +19,10 @@ class L2Normalization(TransformerEngineBaseModule):
         super().__init__()
         self.eps = norm_of(True, eps).eps
 
+    def _exported(self, x: Tensor) -> Tensor:
+        return (x.float() * (x.float().square().sum(-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype)
+
+    @compilable(lambda self, x: Result(x.shape, x.dtype), _exported)
     def forward(self, x: Tensor) -> Tensor:
         width = x.shape[-1]
         weight = torch.full((width,), width**-0.5, dtype=torch.float32, device=x.device)

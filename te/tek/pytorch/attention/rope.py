@@ -1,7 +1,7 @@
 """Rotary position embedding, alone or fused with the split of a projection into queries, keys and values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from tek.pytorch.arrays import arrays_on
 from tek.pytorch.casting import Source
 from tek.pytorch.device import dense, dtype_name, resolve_device
-from tek.pytorch.mode import untraced
+from tek.pytorch.onnx import functional
 from tek.pytorch.runner import Program, cached
 from tek.pytorch.tensor.base import plain
+from tek.pytorch.traced import Result, compilable
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.plan import Array
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
@@ -23,6 +24,7 @@ __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_r
 #: The name, shape and device of each table that a rotation has.
 _Tables = tuple[tuple[str, torch.Size, torch.device], ...]
 _options = cached(Rope)
+_FIELDS = tuple(Rope.__dataclass_fields__)
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
@@ -109,11 +111,16 @@ def _source(options: Rope, tables: _Tables, shape: torch.Size, dtype: torch.dtyp
     return Source(ROPE_MERGE_CAST, functools.partial(MergeCast, options), inputs, device)
 
 
-def _table(name: str, x: Any) -> Tensor:
-    """Angles as dense FP32, and indices as dense int32."""
+def _checked(name: str, x: Any) -> Tensor:
     x, angles = plain(x, name), name.endswith("freqs")
     if x.is_floating_point() != angles:
         raise TypeError(f"{name} is a tensor of {x.dtype}; accepted: a tensor of {'floats' if angles else 'integers'}")
+    return x
+
+
+def _table(name: str, x: Any) -> Tensor:
+    """Angles as dense FP32, and indices as dense int32."""
+    x, angles = _checked(name, x), name.endswith("freqs")
     dtype = torch.float32 if angles else torch.int32
     x = x if x.dtype is dtype else x.to(dtype)
     return dense(x) if angles else x.contiguous()
@@ -214,7 +221,23 @@ def _heads(name: str, x: Tensor, tensor_format: str) -> tuple[Tensor, int, int]:
     return x, x.shape[-2], x.shape[-1]
 
 
-@untraced
+def _parts(qkv: Tensor, options: Mapping[str, Any], q_freqs: Any, k_freqs: Any, *_: Any) -> tuple[Result, ...]:
+    lead, groups, width = qkv.shape[: len(options["tensor_format"]) - 2], options["groups"], options["width"]
+    ends = [(options["heads"], width), (groups, width), (groups, options["value_width"] or width)]
+    learned = getattr(q_freqs, "requires_grad", False) or getattr(k_freqs, "requires_grad", False)
+    return (*[Result((*lead, *end), qkv.dtype, frees_input=not learned) for end in (ends if groups else ends[:1])],)
+
+
+@compilable(_parts, lambda qkv, options, *tables: functional.split(Rope(**options), qkv, *tables))
+def split_qkv(qkv: Tensor, options: Mapping[str, Any], *tables: Any) -> tuple[Tensor, ...]:
+    """A `QKVSplit`, made and called. `options` are the fields of a `Rope`."""
+    return QKVSplit(_options(**options), *tables)(qkv)
+
+
+def _fields(heads: int, width: int, groups: int, value_width: int, *rest: Any) -> dict[str, Any]:
+    return dict(zip(_FIELDS, (heads, width, groups, value_width, bool(groups), *rest), strict=True))
+
+
 def apply_rotary_pos_emb(
     t: Tensor,
     freqs: Tensor,
@@ -234,11 +257,10 @@ def apply_rotary_pos_emb(
     `fused` is a hint, and ignored.
     """
     t, heads, width = _heads("t", t, tensor_format)
-    options = _options(heads, width, 0, 0, False, tensor_format, bool(interleaved), cp_size, cp_rank)
-    return QKVSplit(options, _table("freqs", freqs), None, cu_seqlens, start_positions)(t)[0]
+    options = _fields(heads, width, 0, 0, tensor_format, bool(interleaved), cp_size, cp_rank)
+    return split_qkv(t, options, _checked("freqs", freqs), None, cu_seqlens, start_positions)[0]
 
 
-@untraced
 def apply_fused_qkv_rotary_pos_emb(
     qkv: Tensor,
     q_freqs: Tensor,
@@ -263,5 +285,5 @@ def apply_fused_qkv_rotary_pos_emb(
             f"qkv_split_arg_list is {sizes}; accepted: [q, k, v] that add up to {width}, with q a multiple of k"
         )
     q, k, v = sizes
-    options = _options(q // k * groups, k, groups, v, True, tensor_format, bool(interleaved), cp_size, cp_rank)
-    return QKVSplit(options, q_freqs, k_freqs, cu_seqlens, start_positions)(qkv)
+    options = _fields(q // k * groups, k, groups, v, tensor_format, bool(interleaved), cp_size, cp_rank)
+    return split_qkv(qkv, options, q_freqs, k_freqs, cu_seqlens, start_positions)

@@ -9,12 +9,13 @@ from torch import Tensor
 from tek.pytorch.attention.rope import QKVSplit
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.fused_functions import norm_linear
-from tek.pytorch.mode import local, untraced
+from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.boundary import quantize_gradient, quantize_output
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.projection import Projection, Split
 from tek.pytorch.module.weighted import Initializer
+from tek.pytorch.traced import UNTRACED, Result, compilable
 
 
 class LayerNormLinear(Projection, NormedModule):
@@ -76,7 +77,31 @@ class LayerNormLinear(Projection, NormedModule):
         arguments, front = self._front(inp, weight, bias, dtype, is_first_microbatch, sink, give_input)
         return norm_linear(*arguments, front, split)
 
-    @untraced
+    _operand_names = NormedModule._operand_names
+
+    def _results(
+        self, inp: Tensor, is_first_microbatch: Any = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
+        if (fp8_output or fp8_grad) and local.autocast.key:
+            return UNTRACED
+        out = self._product(inp)
+        bias = [Result((out.shape[-1] if self.use_bias else 0,), out.dtype)] if self.return_bias else []
+        normalized = [Result(inp.shape, out.dtype)] if self.return_layernorm_output else []
+        return (out, *bias, *normalized) if bias or normalized else out
+
+    def onnx_forward(self, inp: Tensor, fp8_output: bool = False, is_grad_enabled: bool = False) -> Any:
+        """`forward` in plain torch operations."""
+        out = self._exported(normalized := self._exported_norm(inp), fp8_output)
+        if not self.return_layernorm_output:
+            return out
+        return (*out, normalized) if self.return_bias else (out, normalized)
+
+    def _to_export(
+        self, inp: Tensor, is_first_microbatch: Any = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Any:
+        return self.onnx_forward(inp, fp8_output)
+
+    @compilable(_results, _to_export)
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
+from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.fused_functions import Back, mlp
 from tek.pytorch.linear_function import describe
-from tek.pytorch.mode import untraced
 from tek.pytorch.module import checks
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.weighted import Initializer, initializer
+from tek.pytorch.onnx import functional
 from tek.pytorch.runner import cached
-from tek.pytorch.tensor.base import plain
+from tek.pytorch.tensor.base import as_weight, plain
+from tek.pytorch.traced import Result, compilable
 from tek_kernels.activation import Activation
 from tek_kernels.plan import MAX_DIM
 
@@ -116,7 +118,9 @@ class LayerNormMLP(NormedModule):
     ) -> tuple[Tensor, ...]:
         """The output, and then the further outputs of `Front`."""
         checks.microbatch_flag(is_first_microbatch)
-        inp, w1, w2 = plain(inp, "inp"), plain(self.fc1_weight, "fc1_weight"), plain(self.fc2_weight, "fc2_weight")
+        self.__dict__["forwarded_at_least_once"] = True
+        inp = plain(inp, "inp")
+        w1, w2 = as_weight(self.fc1_weight, "fc1_weight"), as_weight(self.fc2_weight, "fc2_weight")
         b1, b2 = (plain(self.fc1_bias, "fc1_bias"), plain(self.fc2_bias, "fc2_bias")) if self.use_bias else (None, None)
         dtype, activation = checks.activation_type(inp, w1, b1), _activation(self.activation, self.activation_params)
         if activation.gated and w1.shape[0] % 2:
@@ -132,7 +136,24 @@ class LayerNormMLP(NormedModule):
         second = describe(q, first.lead, dtype if needed else None, w2, b2, dtype, sinks[1])
         return mlp(*arguments, w2, b2, front, Back(activation, second, add_input, self.checkpoint))
 
-    @untraced
+    def _results(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        out = Result(inp.shape, checks.autocast_type(inp) or inp.dtype)
+        bias = [Result(inp.shape[-1:], out.dtype) if self.use_bias else None] if self.return_bias else []
+        normalized = [out] if self.return_layernorm_output else []
+        return (out, *bias, *normalized) if bias or normalized else out
+
+    def onnx_forward(self, inp: Tensor, is_grad_enabled: bool = False) -> Any:
+        """`forward` in plain torch operations."""
+        assert_warmed_up(self)
+        normalized, activation = self._exported_norm(inp), _activation(self.activation, self.activation_params)
+        b1, b2 = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
+        hidden = functional.activate(activation, functional.linear(self, normalized, self.fc1_weight, b1))
+        out = functional.linear(self, hidden, self.fc2_weight, b2 if self.apply_bias else None, 1)
+        bias = [None if b2 is None else b2.to(out.dtype)] if self.return_bias else []
+        further = [*bias, normalized] if self.return_layernorm_output else bias
+        return (out, *further) if further else out
+
+    @compilable(_results, lambda self, inp, is_first_microbatch=None: self.onnx_forward(inp))
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """The output; then the last bias, unapplied, with `return_bias`; then the normalized input, if asked for."""
         outputs = self._run(inp, is_first_microbatch, self.apply_bias, False, False)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch import traced
+from tek.pytorch.casting import Caster
 from tek.pytorch.device import DEFAULT_DEVICE, dense, resolve_device
 from tek.pytorch.linear_function import linear
 from tek.pytorch.mode import local, untraced
@@ -14,7 +14,10 @@ from tek.pytorch.module import checks
 from tek.pytorch.module.boundary import quantize_gradient, quantize_output
 from tek.pytorch.module.projection import Projection
 from tek.pytorch.module.weighted import _normal  # noqa: F401  (pickles of tek 0.1 name it here)
-from tek.pytorch.tensor.base import plain
+from tek.pytorch.tensor.base import as_weight, plain
+from tek.pytorch.tensor.storage import QuantizedTensorStorage
+from tek.pytorch.traced import INLINE, Result, compilable, exporting
+from tek.pytorch.watch import watch
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -73,6 +76,36 @@ class Linear(Projection):
         out = linear(inp, weight, bias, quantizers, dtype, None, sink)
         return out if addend is None else addend + out
 
+    def _output(self, inp: Tensor, is_first_microbatch: bool | None, key: str) -> Tensor:
+        """`_run`, by a shorter way where there is one."""
+        if (self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap) and not inp.is_meta:
+            return self._run(inp, is_first_microbatch, self.apply_bias)
+        weight, bias = self._joined(self.weight_names), self._bias()
+        dtype, added = checks.activation_type(inp, weight, bias), bias if self.apply_bias else None
+        if key and not inp.is_meta:
+            return linear(inp, as_weight(weight, "weight"), added, self._quantizers(inp, is_first_microbatch), dtype)
+        if is_first_microbatch:
+            self._state.forget()  # the weight has changed, and there is no recipe to cache it under
+        return torch.nn.functional.linear(inp, weight, added)
+
+    def _compiled_result(self, inp: Any, is_first_microbatch: bool | None, key: str) -> Result | str:
+        """Where torch's own GEMM does all the work, the compiler may as well see it."""
+        diverted = self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap
+        quantized = isinstance(self._parameters.get(self.weight_names[0]), QuantizedTensorStorage)
+        return self._product(inp, bool(key)) if key or is_first_microbatch or diverted or quantized else INLINE
+
+    @compilable(_compiled_result)
+    def _compiled_output(self, inp: Tensor, is_first_microbatch: bool | None, key: str) -> Tensor:
+        """`_output`, keeping the promise that only a quantized copy of the input is saved."""
+        if key and not inp.is_meta:
+            q = self._state.quantizers(key, inp.device)
+            inp = inp.clone() if type(q.x) is not Caster or q.backward_override or watch.wrap else inp
+        return self._output(inp, is_first_microbatch, key)
+
+    def onnx_forward(self, inp: Tensor, fp8_output: bool = False, is_grad_enabled: bool = False) -> Any:
+        """`forward` in plain torch operations."""
+        return self._exported(inp, fp8_output)
+
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
@@ -81,28 +114,19 @@ class Linear(Projection):
         `is_first_microbatch=True` quantizes the weight and caches it, False reuses that cache, and None caches nothing.
         Inside `autocast`, `fp8_output` and `fp8_grad` give the output and the input's gradient as quantized tensors.
         """
+        if exporting.on:
+            return self.onnx_forward(inp, fp8_output)
         checks.microbatch_flag(is_first_microbatch)
         key = local.autocast.key
         if fp8_grad and key:
             inp = quantize_gradient(inp, self._state, key)
         if key or not isinstance(inp, Tensor):
             inp = plain(inp, "inp")
-        if (self.fuse_wgrad_accumulation or self.wgrad_store.enabled) and not inp.is_meta:
-            out = self._run(inp, is_first_microbatch, self.apply_bias)
-            bias = self._bias() if self.return_bias else None
+        if _is_compiling():
+            out = self._compiled_output(inp, is_first_microbatch, key)
         else:
-            weight, bias = self._joined(self.weight_names), self._bias()
-            dtype, added = checks.activation_type(inp, weight, bias), bias if self.apply_bias else None
-            if not key or inp.is_meta:
-                if is_first_microbatch and not _is_compiling():
-                    self._state.forget()  # the weight has changed, and there is no recipe to cache it under
-                out = torch.nn.functional.linear(inp, weight, added)
-            else:
-                if _is_compiling():
-                    quantizers = traced.quantizers(self._state.handle, key, is_first_microbatch)
-                else:
-                    quantizers = self._state.quantizers(key, inp.device, is_first_microbatch)
-                out = linear(inp, plain(weight, "weight"), added, quantizers, dtype)
+            self.__dict__["forwarded_at_least_once"] = True
+            out = self._output(inp, is_first_microbatch, key)
         if fp8_output and key and not inp.is_meta:
             out = quantize_output(out, self._state, key)
-        return (out, self._returned_bias(bias, out.dtype, out.device)) if self.return_bias else out
+        return (out, self._returned_bias(self._bias(), out.dtype, out.device)) if self.return_bias else out

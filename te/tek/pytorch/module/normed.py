@@ -12,6 +12,7 @@ from tek.pytorch.module import checks
 from tek.pytorch.module.normalization import NORMALIZATIONS, checked_parameters, norm_of, reset_norm
 from tek.pytorch.module.weighted import WeightedModule
 from tek.pytorch.norm_function import normalizer
+from tek.pytorch.onnx import functional
 from tek.pytorch.weight_gradient import Sink
 from tek_kernels.norm import MAX_WIDTH, Norm
 
@@ -38,6 +39,14 @@ class NormedModule(WeightedModule):
 
     def reset_layer_norm_parameters(self) -> None:
         reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+
+    def _operand_names(self) -> list[str]:
+        names = [*self.weight_names, *(self.bias_names if self.use_bias else ()), "layer_norm_weight"]
+        return names if self.normalization == "RMSNorm" else [*names, "layer_norm_bias"]
+
+    def _exported_norm(self, inp: Tensor) -> Tensor:
+        out = functional.norm(inp, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+        return out.to(checks.autocast_type(inp) or inp.dtype)
 
     def _front(
         self,

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.module import checks
 from tek.pytorch.module.weighted import WeightedModule, initializer
-from tek.pytorch.tensor.base import plain
+from tek.pytorch.onnx import functional
+from tek.pytorch.tensor.base import as_weight, plain
+from tek.pytorch.traced import Result
 
 Split = Sequence[str] | Mapping[str, int] | None
 
@@ -77,8 +80,27 @@ class Projection(WeightedModule):
     def _bias(self) -> Tensor | None:
         return self._joined(self.bias_names) if self.use_bias else None
 
+    def _operand_names(self) -> list[str]:
+        return self.weight_names + self.bias_names if self.use_bias else self.weight_names
+
+    def _product(self, inp: Tensor, frees_input: bool = False) -> Result:
+        """The output, for `compilable`. A weight may have been replaced by one of another size."""
+        weight = self._parameters.get(self.weight_names[0]) if len(self.weight_names) == 1 else None
+        rows = weight.shape[0] if type(weight) is Parameter else self.out_features
+        return Result((*inp.shape[:-1], rows), checks.autocast_type(inp) or inp.dtype, frees_input=frees_input)
+
+    def _exported(self, inp: Tensor, fp8_output: bool) -> Any:
+        """The output and perhaps the bias, in plain torch operations."""
+        if fp8_output:
+            raise NotImplementedError("fp8_output is True; accepted in onnx_export: False")
+        assert_warmed_up(self)
+        bias = self._bias()
+        out = functional.linear(self, inp, self._joined(self.weight_names), bias if self.apply_bias else None)
+        return (out, self._returned_bias(bias, out.dtype, out.device)) if self.return_bias else out
+
     def _operands(self, inp: Tensor, is_first_microbatch: bool | None) -> tuple[Tensor, Tensor, Any, torch.dtype]:
         """The input, weight and bias, checked, and the output's type."""
         checks.microbatch_flag(is_first_microbatch)
+        self.__dict__["forwarded_at_least_once"] = True
         inp, weight, bias = plain(inp, "inp"), self._joined(self.weight_names), self._bias()
-        return inp, plain(weight, "weight"), bias, checks.activation_type(inp, weight, bias)
+        return inp, as_weight(weight, "weight"), bias, checks.activation_type(inp, weight, bias)

@@ -1,12 +1,13 @@
 """`DotProductAttention`."""
 
-import os
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tek.common import environment
 from tek.pytorch.attention import backends
 from tek.pytorch.attention.call import Call
 from tek.pytorch.attention.inference import InferenceParams
@@ -14,6 +15,7 @@ from tek.pytorch.attention.inputs import unpack
 from tek.pytorch.attention.settings import (
     LAYOUTS,
     SOFTMAX_TYPES,
+    Settings,
     check_count,
     check_mask_type,
     check_numbers,
@@ -21,11 +23,14 @@ from tek.pytorch.attention.settings import (
     resolve,
 )
 from tek.pytorch.constants import CPLoadBalancingStrategy
+from tek.pytorch.deprecated import warn_if_packed
 from tek.pytorch.device import resolve_device
-from tek.pytorch.mode import MODES, local, untraced
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.boundary import quantize_output
+from tek.pytorch.onnx.attention import attend
+from tek.pytorch.traced import UNTRACED, Result, compilable
 
 
 def _require_one_rank(name: str, group: Any, kind: str, size: int = 1) -> None:
@@ -43,6 +48,8 @@ class DotProductAttention(TransformerEngineBaseModule):
     """softmax(Q·Kᵀ·scale + bias)·V, with the heads merged in the output. docs/attention.md describes the options."""
 
     _num_gemms = 3
+    _warns_of_views = True
+    _bf16_backward = False
 
     def __init__(
         self,
@@ -94,8 +101,9 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.tp_group, self.tp_size, self.sequence_parallel = tp_group, 1, False
         # As in TE: ranks that split the sequence already differ in their default generators.
         self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
-        self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
-        self._without_cudnn = os.environ.get("NVTE_FUSED_ATTN") == "0"
+        self.deterministic = not environment.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO")
+        self._without_cudnn = not environment.flag("NVTE_FUSED_ATTN")
+        self._bf16_backward = not environment.flag("NVTE_FP8_DPA_BWD")
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self.softmax_type = checks.choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.softmax_offset: Tensor | None = None
@@ -137,7 +145,54 @@ class DotProductAttention(TransformerEngineBaseModule):
             state_dict.setdefault(prefix + "_extra_state", state_dict.pop(old))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    @untraced
+    def _settings(
+        self, layout: Any, mask: Any, window: Any, corner: Any, bias: str, fp8: bool, cached: bool
+    ) -> Settings:
+        """Those of a call, whose first four override the module's."""
+        arguments = (
+            self.qkv_format if layout is None else layout,
+            self.attn_mask_type if mask is None else mask,
+            self.window_size if window is None else window,
+            self.bottom_right_diagonal if corner is None else corner,
+            bias,
+            self.softmax_scale,
+            self.attention_dropout if self.training else 0.0,
+            self.return_max_logit,
+            fp8,
+            cached,
+        )
+        try:
+            return resolve(*arguments)
+        except TypeError:  # something that cannot be hashed, such as a list for the window
+            return resolve(*(tuple(x) if isinstance(x, list) else x for x in arguments))
+
+    def _operand_names(self) -> tuple[str, ...]:
+        return ("softmax_offset",)
+
+    def _results(self, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+        packed, heads = given.get("qkv_layer"), self.num_attention_heads
+        q = given.get("query_layer") if packed is None else packed
+        if q is None or (given.get("fp8_output") and local.autocast.key):
+            return UNTRACED
+        shape = *q.shape[: -2 if packed is None else -3], heads * self.hidden_size_per_attention_head_v
+        out = Result(shape, checks.autocast_type(q) or q.dtype, saved=True)
+        return (out, Result((heads,), out.dtype, smooth=False)) if self.return_max_logit else out
+
+    def _exported(self, *args: Any, **kwargs: Any) -> Any:
+        given, key = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs, local.autocast.key
+        layers: Any = [given.get(name) for name in (*_ARGUMENTS[:3], "qkv_layer", "kv_layer")]
+        if layers[3] is not None or layers[4] is not None:
+            layers = unpack(*layers, given.get("qkv_interleave_dim", -3))  # type: ignore[call-arg]
+        own = map(given.get, ("qkv_format", "attn_mask_type", "window_size", "bottom_right_diagonal"))
+        bias = given.get("core_attention_bias_type", "no_bias")
+        settings = self._settings(*own, bias, bool(key) and _wants_fp8(key), False)  # type: ignore[call-arg]
+        sink = self.softmax_offset
+        if self.softmax_type == "off-by-one":
+            sink = layers[0].new_zeros(self.num_attention_heads, dtype=torch.float32)
+        return attend(settings, layers[:3], sink, given)
+
+    @compilable(_results, _exported)
     def forward(
         self,
         query_layer: Tensor | None = None,
@@ -180,24 +235,12 @@ class DotProductAttention(TransformerEngineBaseModule):
         layers: Any = query_layer, key_layer, value_layer
         if qkv_layer is not None or kv_layer is not None:
             layers = unpack(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
+        elif self._warns_of_views and warn_if_packed(key_layer, value_layer):
+            self._warns_of_views = False
         key = local.autocast.key
         fp8 = bool(key) and _wants_fp8(key)
-        arguments = (
-            self.qkv_format if qkv_format is None else qkv_format,
-            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            self.window_size if window_size is None else window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            core_attention_bias_type,
-            self.softmax_scale,
-            self.attention_dropout if self.training else 0.0,
-            self.return_max_logit,
-            fp8,
-            inference_params is not None,
-        )
-        try:
-            settings = resolve(*arguments)
-        except TypeError:  # something that cannot be hashed, such as a list for the window
-            settings = resolve(*(tuple(x) if isinstance(x, list) else x for x in arguments))
+        masks = attn_mask_type, window_size, bottom_right_diagonal
+        settings = self._settings(qkv_format, *masks, core_attention_bias_type, fp8, inference_params is not None)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         call = Call(settings, layers, (self.num_attention_heads, self.num_gqa_groups, *sizes))
         offsets = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
@@ -212,8 +255,12 @@ class DotProductAttention(TransformerEngineBaseModule):
             call.add_cache(inference_params, self.layer_number)
         if settings.options.dropout:
             call.add_seed(self.get_rng_state_tracker)
-        out, top = call.run(self.deterministic, bf16_backward, ("triton",) if self._without_cudnn else backends.allowed)
+        names = ("triton",) if self._without_cudnn else backends.allowed
+        out, top = call.run(self.deterministic, bf16_backward or self._bf16_backward, names)
         if fp8 and fp8_output:
             self._state.quantizers(key, out.device)  # creates the state of delayed scaling
             out = quantize_output(out, self._state, key)
         return out if top is None else (out, top)
+
+
+_ARGUMENTS = tuple(inspect.signature(DotProductAttention.forward).parameters)[1:]

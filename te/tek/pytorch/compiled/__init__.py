@@ -1,0 +1,1 @@
+"""What runs when a compiled graph reaches one of our modules. `traced` puts it there."""
