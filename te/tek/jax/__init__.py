@@ -3,21 +3,29 @@
 import importlib
 from types import ModuleType
 
-from tek.jax import cpp_extensions, dense, quantize, sharding
+from tek.common import environment
+from tek.jax import attention, cpp_extensions, debug, dense, quantize, sharding, softmax
 from tek.jax.quantize.helper import NVTE_FP8_COLLECTION_NAME, autocast, fp8_autocast, update_collections
+from tek.jax.scaled import scaled_matmul
 from tek.jax.sharding import MeshResource
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
+    "attention",
     "autocast",
     "cpp_extensions",
+    "debug",
     "dense",
     "fp8_autocast",
     "quantize",
+    "scaled_matmul",
     "sharding",
+    "softmax",
     "update_collections",
 ]
+
+environment.check("jax")
 
 
 def __getattr__(name: str) -> ModuleType:

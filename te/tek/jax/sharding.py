@@ -1,13 +1,15 @@
 """Which mesh axis plays which parallel role, and sharding constraints by logical names."""
 
 import contextlib
+import math
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from tek.jax.private import legacy_mesh
@@ -76,17 +78,18 @@ def axis_names(*entries: MeshAxis) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for group in groups for name in group))
 
 
-def _mesh() -> Any:
+def active_mesh() -> Any:
+    """The abstract mesh of `jax.set_mesh`, `shard_map` or `with mesh:`. It is empty outside them."""
     mesh = jax.sharding.get_abstract_mesh()
     return legacy_mesh().abstract_mesh if mesh.empty else mesh
 
 
 def is_mesh_available() -> bool:
-    return not _mesh().empty
+    return not active_mesh().empty
 
 
 def get_all_mesh_axes() -> tuple[str, ...]:
-    return tuple(_mesh().axis_names)
+    return tuple(active_mesh().axis_names)
 
 
 def get_padded_spec(spec: Sequence[Any] | None, ndim: int) -> tuple[Any, ...]:
@@ -111,7 +114,7 @@ def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, MeshAxis]:
 
 def with_sharding_constraint(x: jax.Array, pspec: PartitionSpec | None) -> jax.Array:
     """Constrain x on the active mesh, if there is one, leaving out the axes that `shard_map` has made manual."""
-    mesh = _mesh()
+    mesh = active_mesh()
     if pspec is None or mesh.empty or mesh.are_all_axes_manual:
         return x
 
@@ -124,20 +127,108 @@ def with_sharding_constraint(x: jax.Array, pspec: PartitionSpec | None) -> jax.A
     return jax.sharding.reshard(x, spec) if mesh.are_all_axes_explicit else jax.lax.with_sharding_constraint(x, spec)
 
 
-def with_sharding_constraint_by_logical_axes(
-    x: jax.Array, logical_axis_names: Sequence[str | None] | None
-) -> jax.Array:
-    """Constrain x by Flax's logical axis rules where some are active, and by the `MeshResource` otherwise."""
-    if not logical_axis_names:
-        return x
-    if len(logical_axis_names) != x.ndim:
-        raise ValueError(f"the logical axes are {logical_axis_names}; accepted: one for each dimension of {x.shape}")
+def resolve_logical_axes(names: Sequence[str | None] | None, ndim: int) -> PartitionSpec | None:
+    """By Flax's logical axis rules where some are active, and else by the `MeshResource`. None without names or mesh."""
+    if not names:
+        return None
+    if len(names) != ndim:
+        raise ValueError(f"the logical axes are {names}; accepted: one for each dimension, of which there are {ndim}")
     if not is_mesh_available():
-        return x
+        return None
     table = get_sharding_map_logic_axis_to_mesh_axis()
     linen = sys.modules.get("flax.linen")  # without it no rules can be active
     if linen and (rules := linen.get_logical_axis_rules()):
-        return with_sharding_constraint(x, linen.logical_to_mesh_axes(logical_axis_names, (*rules, *table.items())))
-    if unknown := [name for name in logical_axis_names if name is not None and name not in table]:
+        return linen.logical_to_mesh_axes(names, (*rules, *table.items()))
+    if unknown := [name for name in names if name is not None and name not in table]:
         raise ValueError(f"the logical axis {unknown[0]!r} has no Flax rule; accepted without one: {', '.join(table)}")
-    return with_sharding_constraint(x, PartitionSpec(*(name and table[name] for name in logical_axis_names)))
+    return PartitionSpec(*(name and table[name] for name in names))
+
+
+def with_sharding_constraint_by_logical_axes(
+    x: jax.Array, logical_axis_names: Sequence[str | None] | None
+) -> jax.Array:
+    return with_sharding_constraint(x, resolve_logical_axes(logical_axis_names, x.ndim)) if logical_axis_names else x
+
+
+def num_of_devices() -> int:
+    return jax.device_count()
+
+
+def get_num_devices_in_mesh(mesh: Any = None) -> int:
+    """1 where there is no mesh."""
+    return math.prod((active_mesh() if mesh is None else mesh).shape.values())
+
+
+def _sizes(axis: MeshAxis, mesh: Any) -> dict[str, int]:
+    shape = (active_mesh() if mesh is None else mesh).shape
+    if not all(name in shape for name in axis_names(axis)):
+        raise ValueError(f"axis is {axis!r}; accepted: None, or among the mesh's axes {tuple(shape)}")
+    return {name: shape[name] for name in axis_names(axis)}
+
+
+def get_mesh_axis_size(axis: MeshAxis, mesh: Any = None) -> int:
+    """The length of an axis of `mesh`, by default the active one. A tuple gives the product, and None gives 1."""
+    return math.prod(_sizes(axis, mesh).values())
+
+
+def get_mesh_axis_rank(axis: MeshAxis, mesh: Any = None) -> jax.Array | int:
+    """This shard's index along an axis, inside `shard_map`."""
+    names = tuple(_sizes(axis, mesh))
+    return jax.lax.axis_index(names) if names else 0
+
+
+def get_mesh_axis_rank_host(axis: MeshAxis, mesh: jax.sharding.Mesh) -> int:
+    """The index along an axis of this process's first device in the mesh."""
+    sizes = _sizes(axis, mesh)
+    if not (local := [device for device in jax.local_devices() if device in mesh.devices]):
+        raise ValueError(f"mesh is {mesh}; accepted: one that holds a device of this process")
+    place = dict(zip(mesh.axis_names, np.argwhere(mesh.devices == local[0])[0], strict=True))
+    return int(np.ravel_multi_index([place[name] for name in sizes], tuple(sizes.values()))) if sizes else 0
+
+
+def get_active_resource_axis(resource_name: str) -> MeshAxis:
+    """The mesh axis of a role such as "dp_resource". None if it has none, or if the active mesh gives it one device."""
+    roles = vars(global_mesh_resource())
+    if resource_name not in roles:
+        raise ValueError(f"resource_name is {resource_name!r}; accepted: {', '.join(roles)}")
+    axis = roles[resource_name]
+    return None if is_mesh_available() and get_mesh_axis_size(axis) == 1 else axis
+
+
+def lax_paral_op(x: Any, ops: Callable[..., Any], mesh_resource: MeshAxis, mesh: Any, **kwargs: Any) -> Any:
+    """A collective such as `jax.lax.psum` along the axis `mesh_resource`, inside `shard_map`. None leaves x as it is."""
+    return ops(x, mesh_resource, **kwargs) if _sizes(mesh_resource, mesh) else x
+
+
+def all_reduce_sum_along_dp_fsdp(x: Any, mesh: Any) -> Any:
+    roles = global_mesh_resource()
+    return lax_paral_op(x, jax.lax.psum, axis_names(roles.dp_resource, roles.fsdp_resource), mesh)
+
+
+def all_reduce_sum_along_dp_fsdp_tpsp(x: Any, mesh: Any) -> Any:
+    roles = global_mesh_resource()
+    return lax_paral_op(x, jax.lax.psum, axis_names(roles.dp_resource, roles.fsdp_resource, roles.tpsp_resource), mesh)
+
+
+def all_reduce_max_along_all_axes_except_PP(x: Any, mesh: Any) -> Any:
+    stages = axis_names(global_mesh_resource().pp_resource)
+    names = (active_mesh() if mesh is None else mesh).axis_names
+    return lax_paral_op(x, jax.lax.pmax, tuple(name for name in names if name not in stages), mesh)
+
+
+def _role_size(axis: MeshAxis) -> int:
+    return get_mesh_axis_size(axis) if is_mesh_available() else 1
+
+
+def tpsp_axis_size() -> int:
+    return _role_size(global_mesh_resource().tpsp_resource)
+
+
+def dp_or_fsdp_axis_size() -> int:
+    """The length of the data-parallel axis, or where that is 1, of the FSDP axis."""
+    roles = global_mesh_resource()
+    return size if (size := _role_size(roles.dp_resource)) > 1 else _role_size(roles.fsdp_resource)
+
+
+def ep_axis_size() -> int:
+    return _role_size(global_mesh_resource().ep_resource)
