@@ -5,7 +5,7 @@ from types import ModuleType
 
 from tek.common import environment
 from tek.common.roles import DelayedScalingRequest, QuantizerRequest, QuantizerRole
-from tek.pytorch import nvtx
+from tek.pytorch import nvtx, ops
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
@@ -109,6 +109,7 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "nvtx",
+    "ops",
     "parallel_cross_entropy",
     "prepare_for_saving",
     "quantized_model_init",

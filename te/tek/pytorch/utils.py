@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch import nvtx
+from tek.pytorch.cuda.graphs import make_weak_ref  # noqa: F401
 from tek.pytorch.device import current_arch
 
 nvtx_range_push, nvtx_range_pop = nvtx.range_push, nvtx.range_pop

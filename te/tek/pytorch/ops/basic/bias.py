@@ -1,0 +1,59 @@
+"""`Bias`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.module import checks
+from tek.pytorch.onnx import functional
+from tek.pytorch.ops.builtin import WithParameters, empty_parameter, single_rank
+from tek.pytorch.tensor.base import plain
+from tek.pytorch.unquantized import IDENTITY
+
+
+class Bias(WithParameters):
+    """Adds a learned vector along the last dimension. After a linear op, the GEMM adds it."""
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_parallel: bool = False,
+        tensor_parallel_group: Any = None,
+    ) -> None:
+        super().__init__()
+        single_rank(tensor_parallel_group, tensor_parallel)
+        self.tensor_parallel, self.tensor_parallel_group, self.tensor_parallel_size = False, tensor_parallel_group, 1
+        self.size = self.local_size = checks.size("size", size)
+        self.bias = empty_parameter((self.size,), dtype, device)
+        torch.nn.init.zeros_(self.bias)
+
+    def reset_parameters(self) -> None:
+        self._materialize()
+        torch.nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.size}"
+
+    def _operand_names(self) -> tuple[str]:
+        return ("bias",)
+
+    def _part(self) -> str:
+        return "bias"
+
+    def _run(self, x: Tensor) -> Tensor:
+        bias = self.bias
+        if x.shape[-1:] != bias.shape or x.device != bias.device:
+            raise ValueError(f"input is {tuple(x.shape)} on {x.device}; accepted: (..., {len(bias)}) on {bias.device}")
+        return x + bias
+
+    def op_onnx_forward(self, input_: Tensor, *extra: Tensor) -> Tensor:
+        return functional.add(input_, self.bias)
+
+    def op_backward(self, ctx: Any, grad_output: Tensor) -> tuple[Tensor, tuple[Tensor]]:
+        grad = plain(grad_output, "the gradient")
+        sums = IDENTITY.cast(grad, grad.shape[:-1].numel(), grad.shape[-1], False, False, self.bias.dtype)
+        return grad_output, (sums[0],)

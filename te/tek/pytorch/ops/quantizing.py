@@ -1,0 +1,130 @@
+"""The quantizers and the scaling state of a basic op, which are those of a module with enough GEMMs."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tek.common.recipe import Recipe
+from tek.common.roles import QuantizerRole
+from tek.common.scheme import settings
+from tek.pytorch import extra_state
+from tek.pytorch import mode as modes
+from tek.pytorch.device import resolve_device
+from tek.pytorch.extra_state import UnsafeExtraStateError
+from tek.pytorch.mode import Mode, local, mode_key
+from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.ops.nested_state import as_module_state, nested
+from tek.pytorch.state import LayerState
+
+#: In each direction, an op's quantizers take the formats of these slots in turn.
+_SLOTS = {"forward": ("x", "weight", "output"), "backward": ("grad", "grad_input")}
+MODES = tuple(_SLOTS)
+
+
+class _Binding(NamedTuple):
+    made_for: tuple[Any, ...]
+    quantizers: dict[str, list[Any]]
+    #: Calling these has delayed scaling advance, when the `autocast` or the backward pass ends.
+    reports: dict[str, list[Callable[[], None]]]
+
+
+class Quantizing(TransformerEngineBaseModule):
+    _followed: tuple[Mode | None] | None = None  # what `reset_recipe_state` was last told, if anything
+    _device: torch.device | None = None  # of the last input
+    _binding: _Binding | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_followed", "_device", "_binding")}
+
+    def num_quantizers(self, mode: str) -> int:
+        """How many the op needs in the "forward" or the "backward" pass."""
+        return 0
+
+    def get_quantizer_roles(self, mode: str) -> list[QuantizerRole | None] | None:  # type: ignore[override]
+        """What a `CustomRecipe`'s factory is told of each quantizer. With None, it is told None."""
+        return None
+
+    def reset_recipe_state(self, *, recipe: Recipe | None) -> None:
+        """Called before a forward pass whose recipe is not the last one's. It is None outside `autocast`."""
+        active = modes.MODES.get(local.autocast.key)
+        if recipe is not None and (active is None or active.recipe is not recipe):
+            active = modes.MODES[mode_key(settings(recipe), active and active.group)]
+        self._followed = (None if recipe is None else active,)
+
+    def _roles(self, fwd: bool, num_quantizers: int) -> list[QuantizerRole | None]:
+        mode = MODES[not fwd]
+        roles, count = self.get_quantizer_roles(mode), self.num_quantizers(mode)
+        if roles is not None and len(roles) != count:
+            raise ValueError(f"get_quantizer_roles gave {len(roles)} {mode} roles; accepted: None, or {count}")
+        return [*(roles or ()), *[None] * num_quantizers][:num_quantizers]
+
+    def _counts(self) -> dict[str, int]:
+        """Each direction's quantizers. A subclass knows them only once it is built, so the state grows here."""
+        counts = {mode: self.num_quantizers(mode) for mode in MODES}
+        if (gemms := max(-(-count // len(_SLOTS[mode])) for mode, count in counts.items())) > self._num_gemms:
+            self._num_gemms, self._state = gemms, LayerState(gemms)
+            self._state.owner = weakref.ref(self)
+        return counts
+
+    def _prepare(self, device: torch.device | None) -> None:
+        """Follow the active recipe, for an input on `device`."""
+        if device is not None and device != self._device:
+            self._device = device
+        active = modes.MODES.get(local.autocast.key)
+        if self._followed != (active,):
+            self.reset_recipe_state(recipe=active and active.recipe)
+            self._followed = (active,)
+
+    def _last_mode(self) -> Mode | None:
+        if self._followed is not None:
+            return self._followed[0]
+        recipe = self.fp8_meta.get("recipe")
+        return recipe and modes.MODES[mode_key(settings(recipe), self.fp8_meta["fp8_group"])]
+
+    def _bound(self) -> _Binding | None:
+        """None if there is nothing to quantize by, or to quantize."""
+        if (active := self._last_mode()) is None or not any((counts := self._counts()).values()):
+            return None
+        parameter = next(self.parameters(), None)
+        device = parameter.device if parameter is not None else self._device
+        device = device or torch.empty(0, device=resolve_device(None)).device
+        state, binding = self._state, self._binding
+        if device.type == "meta":
+            return None
+        if binding is None or binding.made_for != (active, device, state.meta.get("scaling_fwd")):
+            quantizers, reports = {}, {}
+            for mode, names in _SLOTS.items():
+                slots = [(names[index % len(names)], device, index // len(names)) for index in range(counts[mode])]
+                quantizers[mode] = [state.public_quantizer(active.key, *slot) for slot in slots]
+                casters = [state.caster(active, *slot) for slot in slots]
+                reports[mode] = [caster.used for caster in casters if getattr(caster, "used", None)]
+            binding = self._binding = _Binding((active, device, state.meta.get("scaling_fwd")), quantizers, reports)
+        return binding
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        self._prepare(None)
+        self._bound()
+
+    def get_extra_state(self) -> Tensor:
+        """Delayed scaling's state as a pickle in a uint8 tensor, which is empty if there is none."""
+        counts = self._counts()
+        tensors = self._state.tensors() if any(counts.values()) else {}
+        return extra_state.dump(self._state._delayed_recipe, tensors, lambda flat: nested(flat, counts))
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes what an op saved, here or in TE, or what a module with as many GEMMs did."""
+        super().set_extra_state(as_module_state(state, self._counts(), self._num_gemms))
+
+    def _reads_own_state(self) -> bool:
+        return type(self).set_extra_state is Quantizing.set_extra_state and not self._load_state_dict_pre_hooks
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if (key := prefix + "_extra_state") in state_dict and self._reads_own_state():
+            try:
+                state_dict = state_dict | {key: as_module_state(state_dict[key], self._counts(), self._num_gemms)}
+            except UnsafeExtraStateError as error:
+                raise UnsafeExtraStateError(f"{prefix}{error}") from error.__cause__
+        super()._load_from_state_dict(state_dict, prefix, *rest)
