@@ -1,6 +1,6 @@
 """tek: Transformer Engine's interface on one Triton kernel library.
 
-`tek.common`, `tek.pytorch` and `tek.jax` load on first use, so importing `tek` loads no framework.
+Its subpackages load on first use, so importing `tek` loads no framework.
 """
 
 import importlib
@@ -12,7 +12,7 @@ from tek_kernels import choices
 __version__ = "0.1.0"
 __all__ = ["__version__", "explain"]
 
-_SUBPACKAGES = {"common": "numpy", "pytorch": "torch", "jax": "jax"}
+_SUBPACKAGES = {"common": "numpy", "convert": "numpy", "pytorch": "torch", "debug": "torch", "jax": "jax"}
 
 
 def explain() -> str:
@@ -24,6 +24,7 @@ def explain() -> str:
 def __getattr__(name: str) -> ModuleType:
     if name not in _SUBPACKAGES:
         raise AttributeError(f"module 'tek' has no attribute {name!r}")
-    if importlib.util.find_spec(_SUBPACKAGES[name]) is None:
-        raise AttributeError(f"tek.{name} needs {_SUBPACKAGES[name]}: install tek with the extra [{name}]")
+    if importlib.util.find_spec(needed := _SUBPACKAGES[name]) is None:
+        extra = "pytorch" if needed == "torch" else name
+        raise AttributeError(f"tek.{name} needs {needed}: install tek with the extra [{extra}]")
     return importlib.import_module(f"tek.{name}")

@@ -38,7 +38,7 @@ VARIABLES = {
     "NVTE_FUSED_ATTN": Variable("1", FRONTENDS, "0 keeps attention off cuDNN", _FLAG),
     "NVTE_FP8_DPA_BWD": Variable("1", _PYTORCH, "0 runs FP8 attention's backward pass in high precision", _FLAG),
     "NVTE_UNFUSED_FP8_UPDATE": Variable("0", FRONTENDS, "1 rolls the amax histories of idle tensors too", _FLAG),
-    "NVTE_CPU_OFFLOAD_V1": Variable("0", (), "tek has one implementation of offloading"),
+    "NVTE_CPU_OFFLOAD_V1": Variable("0", _PYTORCH, "needs no action: both of TE's interfaces to offloading work"),
     "NVTE_NVTX_ENABLED": Variable("0", FRONTENDS, "1 marks layers in profiles", _FLAG),
     "NVTE_DEBUG": Variable("0", FRONTENDS, "1 logs each op's backend, at NVTE_DEBUG_LEVEL 1 or 2", _FLAG),
     "NVTE_DEBUG_LEVEL": Variable("0", FRONTENDS, "2 also logs why no faster backend ran", ("0", "1", "2")),

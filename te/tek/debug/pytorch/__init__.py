@@ -1,0 +1,1 @@
+"""What joins the features to PyTorch's layers. Only `namespace` needs nvdlfw-inspect."""
