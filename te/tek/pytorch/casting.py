@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tek.pytorch import delayed
+from tek.pytorch import delayed, recompute
+from tek.pytorch.capture import capture
 from tek.pytorch.device import arch_of, dense, dtype_name
 from tek.pytorch.gemm import gemm_for
 from tek.pytorch.mode import Mode
+from tek.pytorch.offload import mark_not_offload
 from tek.pytorch.packing import copy_pack
 from tek.pytorch.runner import Program, cached, run
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
@@ -20,6 +22,10 @@ from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.quantize.plan import own_state
 from tek_kernels.spec import QuantSpec
+
+#: How a copy is held: packed, by this spec, or as a plain matrix.
+Form = QuantSpec | None
+Forms = tuple[Form, Form]  # of the row copy and the column copy
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -79,6 +85,7 @@ class Caster:
         used: Callable[[], None] | None = None,
     ) -> None:
         self.spec, self.state, self.used = spec, state, used
+        self.forms: Forms = spec, spec
         self._kind, self._stochastic = _kind(spec, device), spec.stochastic
 
     def cast(self, x: Tensor, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
@@ -107,12 +114,19 @@ class CachingCaster(Caster):
 
     def __init__(self, fresh: Caster, copies: list[Tensor], refresh: bool) -> None:
         self.spec, self._fresh, self._copies, self._refresh = fresh.spec, fresh, copies, refresh
+        self.forms, self.restore = fresh.forms, fresh.restore  # type: ignore[method-assign]
 
     def cast(self, x: Tensor, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
         copies = self._copies
+        if capture.session:
+            return capture.session.cached_weight(
+                copies, col, lambda col: self._fresh.cast(x, rows, cols, True, col, None)
+            )
         unusable = not copies or (copies[0].is_inference() and not torch.is_inference_mode_enabled())
         if self._refresh or unusable or len(copies) < 1 + col:
-            copies[:] = self._fresh.cast(x, rows, cols, True, col, None)
+            # A reentrant checkpoint's first pass needs no column copy, but other microbatches' second passes will.
+            copies[:] = self._fresh.cast(x, rows, cols, True, col or bool(recompute.here.regions), None)
+            mark_not_offload(*copies)
         return copies[: 1 + col]
 
 
@@ -142,14 +156,14 @@ class Quantizers(NamedTuple):
     backward_override: str | None
 
 
-def _for_device(spec: QuantSpec, device: torch.device) -> QuantSpec:
+def for_device(spec: QuantSpec, device: torch.device) -> QuantSpec:
     native = spec.scaling in ("mx", "nvfp4") and not why_not_native(spec.scaling, arch_of(device))
     return replace(spec, swizzled=True) if native else spec
 
 
 def make_caster(mode: Mode, role: str, device: torch.device, record: delayed.Record | None, column: int) -> Caster:
     """The caster of the scheme's `role` ("x", "weight" or "grad"), on one column of a record if it is delayed."""
-    spec = _for_device(getattr(mode.scheme, role), device)
+    spec = for_device(getattr(mode.scheme, role), device)
     if record is None:
         return Caster(spec, device)
     used = delayed.used_in_backward if role == "grad" else delayed.used_in_forward
@@ -158,6 +172,6 @@ def make_caster(mode: Mode, role: str, device: torch.device, record: delayed.Rec
 
 def make_gemms(mode: Mode, device: torch.device) -> tuple[Multiplies, Multiplies, Multiplies]:
     """Y = X·Wᵀ, dX = G·W and dW = Gᵀ·X."""
-    x, weight, grad = (_for_device(spec, device) for spec in (mode.scheme.x, mode.scheme.weight, mode.scheme.grad))
+    x, weight, grad = (for_device(spec, device) for spec in (mode.scheme.x, mode.scheme.weight, mode.scheme.grad))
     fprop, dgrad, wgrad = mode.scheme.fast
     return gemm_for(x, weight, fprop, device), gemm_for(grad, weight, dgrad, device), gemm_for(grad, x, wgrad, device)

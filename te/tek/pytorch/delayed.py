@@ -1,6 +1,5 @@
 """Delayed-scaling state: records in flat device buffers, and the moments at which they advance."""
 
-import functools
 import threading
 import weakref
 from collections import defaultdict
@@ -11,7 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tek.common import environment
+from tek.pytorch import backward_pass, recompute
 from tek.pytorch.arrays import arrays_on
+from tek.pytorch.backward_pass import same_backward as same_backward
+from tek.pytorch.capture import capture
 from tek.pytorch.device import arch_of
 from tek.pytorch.mode import Mode
 from tek.pytorch.runner import Program
@@ -21,7 +24,8 @@ from tek_kernels.hardware import why_no_kernels
 from tek_kernels.spec import QuantSpec
 
 _POOL_SLOTS, _POOL_FLOATS = 4096, 1 << 22
-_lock = threading.RLock()
+_UNFUSED = environment.flag("NVTE_UNFUSED_FP8_UPDATE")
+_lock, _here = threading.RLock(), recompute.here
 _Update = tuple[Program, tuple[Tensor, ...]]
 
 
@@ -148,7 +152,8 @@ def _update_with_callables(record: Record, mode: Mode, spec: QuantSpec) -> None:
         record.scale = _per_tensor("scaling_factor_compute_algo", scale, record)
     else:
         record.scale = reference.next_scale(xp, rule.update(spec).target, amax, record.scale)
-    record.amax_history = reference.roll(xp, history)
+    if not mode.calibrating:  # the running amax then spans every batch, however short the history
+        record.amax_history = reference.roll(xp, history)
 
 
 class Pending(dict[Record, Mode]):
@@ -171,7 +176,7 @@ class Pending(dict[Record, Mode]):
                 _reduce_amaxes(records, mode.group)
             places: defaultdict[_Pool, list[tuple[int, int]]] = defaultdict(list)
             for record in records:
-                if rule.amax_algo or rule.scale_algo:
+                if rule.amax_algo or rule.scale_algo or mode.calibrating or _UNFUSED:
                     _update_with_callables(record, mode, spec)
                 else:
                     places[record.pool].append(record.place)
@@ -185,27 +190,41 @@ class _Local(threading.local):
 
 
 _forward = _Local()
-# Autograd's callback holds the only strong reference, so a backward pass that fails leaves nothing behind.
-_backward: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
 
 
 def used_in_forward(record: Record, mode: Mode) -> None:
-    _forward.pending[record] = mode
+    """Called before each cast, so that a recomputed one can be given the scale that it first had."""
+    if (_here.replay or _here.regions) and recompute.before_cast(record):
+        return
+    if capture.session:
+        capture.session.use(record, mode)
+    else:
+        _forward.pending[record] = mode
 
 
 def end_forward(advance: bool) -> None:
     """Called as the outermost enabled autocast exits. Without `advance`, amaxes wait for their module's next step."""
+    advance, pending = recompute.count_exit() or advance, _forward.pending
+    if not pending or _here.replay or capture.session:
+        return
     if not advance:
-        _forward.pending.clear()
-    elif _forward.pending:
-        _forward.pending.advance(False)
+        for record in [record for record, mode in pending.items() if not mode.calibrating]:
+            del pending[record]
+    pending.advance(False)
 
 
 def used_in_backward(record: Record, mode: Mode) -> None:
     """Have the record advance when the running backward pass ends."""
-    task = torch._C._current_graph_task_id()
-    if (pending := _backward.get(task)) is None:
+    if capture.session:
+        capture.session.use(record, mode)
+        return
+    running = backward_pass.current()
+    if running.pending is None:
         with _lock:
-            pending = _backward.setdefault(task, Pending())
-        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(pending.advance, True))
-    pending[record] = mode
+            running.pending = Pending() if running.pending is None else running.pending
+    running.pending[record] = mode
+
+
+def waiting_forward() -> Pending:
+    """This thread's records that advance when the outermost enabled autocast exits."""
+    return _forward.pending

@@ -31,6 +31,7 @@ class Mode:
     scheme: Scheme
     recipe: Recipe
     group: Any
+    calibrating: bool = False  # nothing is quantized, and the forward scales follow the amaxes
 
 
 MODES: weakref.WeakValueDictionary[str, Mode] = weakref.WeakValueDictionary()
@@ -38,12 +39,14 @@ _serial = itertools.count()
 
 
 @functools.lru_cache(maxsize=256)
-def _mode(snapshot: tuple[Any, ...], group: Any) -> Mode:
+def _mode(snapshot: tuple[Any, ...], group: Any, calibrating: bool = False) -> Mode:
     if group is not None and not isinstance(group, dist.ProcessGroup) and group != dist.GroupMember.NON_GROUP_MEMBER:
         raise TypeError(f"amax_reduction_group is {group!r}; accepted: None or a torch.distributed.ProcessGroup")
     recipe, scheme = rebuild(snapshot), scheme_of(snapshot)
     digest = hashlib.sha256(repr((scheme.x, scheme.weight, scheme.grad, scheme.backward_override)).encode()).hexdigest()
-    mode = Mode(f"{digest[:12]}-{next(_serial)}", scheme, recipe, group)
+    if calibrating:
+        recipe.fp8_dpa = recipe.fp8_mha = False
+    mode = Mode(f"{digest[:12]}-{next(_serial)}", scheme, recipe, group, calibrating)
     MODES[mode.key] = mode
     return mode
 
@@ -65,8 +68,11 @@ def untraced(function: _F) -> _F:
     return cast(_F, call)
 
 
-def mode_key(snapshot: tuple[Any, ...], group: Any) -> str:
+def mode_key(snapshot: tuple[Any, ...], group: Any, calibrating: bool = False) -> str:
+    """Empty if `calibrating` a recipe that has no scales to learn."""
     try:
+        if calibrating:
+            return _mode(snapshot, group, True).key if scheme_of(snapshot).delayed else ""
         return _mode(snapshot, group).key
     except TypeError:
         # The cache's complaint about a list, say, names no argument. Without the cache, the checks get to speak.
@@ -85,6 +91,7 @@ class Autocast:
     def __init__(self) -> None:
         self.key = ""  # of the innermost autocast's mode; empty if that is disabled, or there is none
         self.outer_keys: list[str] = []
+        self.unclaimed = False  # see `FP8GlobalStateManager.is_first_fp8_module`
 
 
 class _Local(threading.local):

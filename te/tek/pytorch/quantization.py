@@ -7,10 +7,16 @@ from typing import Any
 import torch
 
 from tek.common.recipe import Recipe
+from tek.common.roles import DelayedScalingRequest as DelayedScalingRequest
+from tek.common.roles import QuantizerRequest as QuantizerRequest
+from tek.common.roles import QuantizerRole as QuantizerRole
 from tek.common.scheme import default_recipe, settings
-from tek.pytorch import delayed, traced
+from tek.pytorch import delayed, recompute, traced
 from tek.pytorch.device import current_arch
+from tek.pytorch.global_state import FP8GlobalStateManager as FP8GlobalStateManager
 from tek.pytorch.mode import local, mode_key
+from tek.pytorch.model_init import fp8_model_init as fp8_model_init
+from tek.pytorch.model_init import quantized_model_init as quantized_model_init
 from tek_kernels.hardware import why_not_native
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -27,6 +33,9 @@ class autocast(contextlib.ContextDecorator):
     Run backward outside it: each gradient follows the recipe that its forward pass saw. Under delayed scaling, the
     forward scales advance when the outermost enabled context exits in grad mode, and the gradients' when a backward
     pass ends. With `reduce_amax`, amaxes are first reduced over `amax_reduction_group`, by default all ranks.
+
+    With `calibrating` and not `enabled`, modules compute unquantized, and delayed scaling's forward scales are set
+    from the amaxes seen so far, in grad mode or not. `_graph` leaves the forward scales for a later exit to advance.
     """
 
     def __init__(
@@ -37,29 +46,31 @@ class autocast(contextlib.ContextDecorator):
         amax_reduction_group: Any = None,
         _graph: bool = False,
     ) -> None:
-        for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
+        for name, flag in (("enabled", enabled), ("calibrating", calibrating), ("_graph", _graph)):
             if flag not in (True, False):
                 raise TypeError(f"{name} is {flag!r}; accepted: True or False (pass a recipe as recipe=...)")
-        if calibrating or _graph:
-            argument = "calibrating" if calibrating else "_graph"
-            raise NotImplementedError(f"{argument} is True, which tek does not implement; accepted: False")
+        self._calibrating, self._graph = calibrating and not enabled, _graph
         self._enabled, self._recipe, self._group = enabled, recipe, amax_reduction_group
 
     def __enter__(self) -> None:
-        if not self._enabled:
+        state = local.autocast
+        if not _is_compiling():
+            recompute.look_around()  # a checkpoint must see the state that this one is entered from
+            state.unclaimed = state.unclaimed or not state.outer_keys
+        if not (self._enabled or self._calibrating):
             key = ""
         elif _is_compiling():
-            key = traced.key_of(self._recipe, self._group)
+            key = traced.key_of(self._recipe, self._group, self._calibrating)
         else:
-            key = mode_key(settings(get_default_recipe() if self._recipe is None else self._recipe), self._group)
-        state = local.autocast
+            snapshot = settings(get_default_recipe() if self._recipe is None else self._recipe)
+            key = mode_key(snapshot, self._group, self._calibrating)
         state.outer_keys.append(state.key)
         state.key = key
 
     def __exit__(self, *exception: object) -> None:
         state = local.autocast
-        state.key = state.outer_keys.pop()
-        if not self._enabled or any(state.outer_keys) or state.key:
+        left, state.key = state.key, state.outer_keys.pop()
+        if not left or self._graph or any(state.outer_keys) or state.key:
             return
         if _is_compiling():
             traced.end_forward(torch.empty(0, device="cpu"), torch.is_grad_enabled())
@@ -111,3 +122,15 @@ def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:
 
 def check_mxfp8_support() -> tuple[bool, str]:
     return _in_hardware("mx", True)
+
+
+def check_fp8_support() -> tuple[bool, str]:
+    return _in_hardware("current", True)
+
+
+def check_fp8_block_scaling_support() -> tuple[bool, str]:
+    return _in_hardware("block", True)
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    return _in_hardware("nvfp4", True)

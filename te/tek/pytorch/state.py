@@ -1,17 +1,27 @@
 """Everything that quantization keeps for one module between calls."""
 
-import itertools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tek.common.recipe import Recipe
-from tek.pytorch import extra_state
-from tek.pytorch.casting import CachingCaster, Caster, Quantizers, make_caster, make_gemms
+from tek.common.roles import DelayedScalingRequest
+from tek.common.scheme import settings
+from tek.pytorch import extra_state, recompute
+from tek.pytorch.calibration import Observer
+from tek.pytorch.capture import capture
+from tek.pytorch.casting import CachingCaster, Quantizers, make_caster, make_gemms
+from tek.pytorch.custom_recipes.answers import Answers, linear_roles
+from tek.pytorch.custom_recipes.casters import caster_of
 from tek.pytorch.delayed import Record
-from tek.pytorch.mode import MODES, Mode
+from tek.pytorch.mixed import assemble
+from tek.pytorch.mode import MODES, Mode, mode_key
+from tek.pytorch.tensor import Quantizer
+from tek.pytorch.tensor.specs import quantizer_for
+from tek.pytorch.unquantized import IDENTITY
 from tek_kernels.formats import FP32_MAX
 
 #: Which record and column each of a GEMM's tensors has, and the role whose format it takes.
@@ -22,15 +32,14 @@ SLOTS = {
     "grad": ("scaling_bwd", 0, "grad"),
     "grad_input": ("scaling_bwd", 1, "grad"),
 }
-_STATES: weakref.WeakValueDictionary[int, "LayerState"] = weakref.WeakValueDictionary()
-_serial = itertools.count()
+_OPERANDS = ("x", "weight", "grad")
 _ByCaching = dict[bool | None, Quantizers]
 
 
-def state_of(handle: Tensor) -> "LayerState":
-    if (state := _STATES.get(int(handle))) is None:
-        raise RuntimeError("a module was deleted before its compiled backward pass ran")
-    return state
+def _place(slot: str, gemm: int) -> tuple[str, int]:
+    """A slot's direction, "fwd" or "bwd", and its column there."""
+    side = SLOTS[slot][0].removeprefix("scaling_")
+    return side, SLOTS[slot][1] + gemm * extra_state.WIDTHS[side]
 
 
 def _resized(history: Tensor, length: int) -> Tensor:
@@ -45,18 +54,16 @@ def _convert_scales(record: Record, ratio: float) -> None:
 
 
 class LayerState:
-    """`meta` is TE's `fp8_meta`. Compiled graphs find the state through `handle`, a tensor, so that one graph serves
-    every layer and state can be created while it runs.
-    """
+    """`meta` is TE's `fp8_meta`."""
 
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
         self.meta: dict[str, Any] = {"fp8_checkpoint": False, "fp8_group": None, "num_gemms": gemms}
         self._delayed_recipe: Recipe | None = None
+        self.owner: weakref.ref[Any] | None = None  # the module, which knows the roles of the slots
+        self.answers: Answers | None = None
+        self._weights: list[tuple[int, Any]] = []  # the quantizers of quantized weights that use a GEMM's slot
         self.forget()
-        _STATES[serial := next(_serial)] = self
-        with torch.inference_mode(False):
-            self.handle = torch.tensor([serial], device="cpu")
 
     def forget(self) -> None:
         """Drop the resolved quantizers, and with them the cached weight."""
@@ -66,6 +73,9 @@ class LayerState:
         self, key: str, device: torch.device, is_first_microbatch: bool | None = None, gemm: int = 0
     ) -> Quantizers:
         """One GEMM's quantizers in the mode `key`. A change of mode or device drops the cached weight."""
+        recompute.look_around()
+        if capture.session:
+            is_first_microbatch = capture.session.flag
         bound = self._bound
         if bound[0] != key or bound[1] != device:
             mode = MODES[key]
@@ -73,27 +83,78 @@ class LayerState:
         return bound[2][gemm][is_first_microbatch]
 
     def _bind(self, mode: Mode, device: torch.device) -> list[_ByCaching]:
+        slots = [(name, gemm) for gemm in range(self.gemms) for name in _OPERANDS]
+        for slot in slots if mode.scheme.factory else ():
+            self._answer(mode, *slot)  # so that a bad one changes nothing
+        bound = [self._bind_gemm(mode, device, gemm) for gemm in range(self.gemms)]
         self.meta.update(recipe=mode.recipe, fp8_group=mode.group, fp8_checkpoint=True)
-        if mode.scheme.delayed:
-            before = self.meta.get("fp8_max_bwd")
-            self._place_records(device, mode.scheme.delayed.length, self.tensors(), mode.recipe)
-            if before not in (None, now := self.meta["fp8_max_bwd"]):
-                _convert_scales(self.meta["scaling_bwd"], now / before)
-        return [self._bind_gemm(mode, device, gemm) for gemm in range(self.gemms)]
+        return bound
 
     def _bind_gemm(self, mode: Mode, device: torch.device, gemm: int) -> _ByCaching:
-        x, weight, grad = (self.caster(mode, name, device, gemm) for name in ("x", "weight", "grad"))
-        fresh = Quantizers(x, weight, grad, *make_gemms(mode, device), mode.scheme.backward_override)
+        if mode.calibrating and (record := self._record(mode, device, "fwd")):
+            observers = (Observer(mode, record, _place(name, gemm)[1]) for name in ("x", "weight"))
+            return dict.fromkeys(
+                (None, True, False), assemble(next(observers), next(observers), IDENTITY, device, None)
+            )
+        x, weight, grad = (self.caster(mode, name, device, gemm) for name in _OPERANDS)
+        if mode.scheme.factory:
+            fresh = assemble(x, weight, grad, device, mode.scheme.backward_override)
+        else:
+            fresh = Quantizers(x, weight, grad, *make_gemms(mode, device), mode.scheme.backward_override)
+        if weight is IDENTITY:
+            return dict.fromkeys((None, True, False), fresh)
         copies: list[Tensor] = []
         return {
             None: fresh,
             **{first: fresh._replace(weight=CachingCaster(weight, copies, first)) for first in (True, False)},
         }
 
-    def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Caster:
-        direction, column, role = SLOTS[slot]
-        column += gemm * extra_state.WIDTHS[direction.removeprefix("scaling_")]
-        return make_caster(mode, role, device, self.meta[direction] if mode.scheme.delayed else None, column)
+    def _answer(self, mode: Mode, slot: str, gemm: int) -> Quantizer | DelayedScalingRequest | None:
+        """What the mode's factory gives for a slot; None under a built-in recipe."""
+        if (factory := mode.scheme.factory) is None:
+            return None
+        if self.answers is None or self.answers.factory != factory:
+            owner = self.owner and self.owner()
+            roles = owner._roles if owner is not None else lambda fwd, _: linear_roles(None, fwd, self.gemms)
+            self.answers = Answers(factory, roles, self.gemms)
+        return self.answers.get(*_place(slot, gemm))
+
+    def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Any:
+        answer = self._answer(mode, slot, gemm)
+        if isinstance(answer, DelayedScalingRequest):
+            mode = MODES[mode_key(settings(answer.recipe()), mode.group)]
+        elif answer is not None:
+            return caster_of(answer, device)
+        side, column = _place(slot, gemm)
+        return make_caster(mode, SLOTS[slot][2], device, self._record(mode, device, side), column)
+
+    def public_quantizer(self, key: str, slot: str, device: torch.device, gemm: int = 0) -> Quantizer:
+        """A slot's quantizer as users know them. Under delayed scaling, its scale and amax are the slot's."""
+        mode = MODES[key]
+        if isinstance(answer := self._answer(mode, slot, gemm), Quantizer):
+            return answer
+        caster = self.caster(mode, slot, device, gemm)
+        quantizer = quantizer_for(caster.spec, device, caster.state)
+        if caster.state:
+            quantizer._record, quantizer._follows_module = self.meta[SLOTS[slot][0]], slot == "weight"
+        return quantizer
+
+    def link_weights(self, weights: Iterable[tuple[int, Any]]) -> None:
+        """Have each GEMM's quantized weight, if it is under delayed scaling, use its slot whenever it is written."""
+        found = [(gemm, x) for gemm, x in weights if getattr(getattr(x, "_quantizer", None), "_follows_module", False)]
+        self._weights = [(gemm, x._quantizer) for gemm, x in found]
+        if found and (tensors := self.tensors()) and not found[0][1].is_meta:
+            self._place_records(found[0][1].device, len(tensors["amax_history_fwd"]), tensors, self._delayed_recipe)
+
+    def _record(self, mode: Mode, device: torch.device, side: str) -> Record | None:
+        """One direction's record, as the mode needs it, if it needs one."""
+        if not mode.scheme.delayed:
+            return None
+        before = self.meta.get("fp8_max_bwd")
+        self._place_records(device, mode.scheme.delayed.length, self.tensors(), mode.recipe)
+        if before not in (None, now := self.meta["fp8_max_bwd"]):
+            _convert_scales(self.meta["scaling_bwd"], now / before)
+        return self.meta[f"scaling_{side}"]
 
     def _place_records(self, device: torch.device, length: int, tensors: dict[str, Tensor], recipe: Any) -> None:
         """Have records of this length on this device, holding `tensors`, whose histories are cut or padded to fit."""
@@ -102,10 +163,18 @@ class LayerState:
         for side, width in extra_state.WIDTHS.items():
             record = self.meta.get(f"scaling_{side}")
             if record is None or (record.pool.device, record.pool.length) != (device, length):
+                self.forget()
                 record = self.meta[f"scaling_{side}"] = Record(device, length, width * self.gemms)
             if tensors and tensors[f"scale_{side}"] is not record.scale:
                 record.scale = tensors[f"scale_{side}"]
                 record.amax_history = _resized(tensors[f"amax_history_{side}"], length)
+        for gemm, quantizer in self._weights:
+            quantizer._record = record = self.meta["scaling_fwd"]
+            quantizer.scale, quantizer.amax = record.slot(_place("weight", gemm)[1])
+
+    def resize(self, length: int) -> None:
+        if tensors := self.tensors():
+            self._place_records(tensors["scale_fwd"].device, length, tensors, self._delayed_recipe)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live delayed-scaling state, under the keys of a checkpoint; empty if there is none."""

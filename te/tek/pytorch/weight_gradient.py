@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tek.pytorch import backward_pass
+from tek.pytorch.capture import Session, capture
 from tek.pytorch.device import is_dense
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
@@ -66,6 +68,14 @@ def _main_grad(weight: Any) -> Tensor:
     return main
 
 
+def _overwrites(part: Tensor, first: bool, task: int) -> bool:
+    """Once in a pass: a weight may be used twice."""
+    if not (first or getattr(part, "overwrite_main_grad", False)) or _overwritten.get(part) == task:
+        return False
+    _overwritten[part] = task
+    return True
+
+
 class _Job(NamedTuple):
     """One weight's gradient, from the backward pass `task`."""
 
@@ -73,22 +83,28 @@ class _Job(NamedTuple):
     parts: Sequence[Tensor]
     fused: bool
     first: bool
-    task: int
+    task: int | None  # None in a graph, which always adds
     operands: list[tuple[Tensor, int]]  # with their versions, if the job waits
 
     def _overwrites(self, part: Tensor) -> bool:
-        """Once in a pass: a weight may be used twice."""
-        if not (self.first or getattr(part, "overwrite_main_grad", False)) or _overwritten.get(part) == self.task:
-            return False
-        _overwritten[part] = self.task
-        return True
+        return self.task is not None and _overwrites(part, self.first, self.task)
+
+    def _mains(self) -> list[Tensor | None]:
+        return [_main_grad(part) if self.fused and part.requires_grad else None for part in self.parts]
+
+    def run_for_graph(self, session: Session) -> None:
+        """A warm-up plans the same GEMM as the capture, but gives it other memory to write."""
+        mains = self._mains()
+        session.accumulated += [(part, main) for part, main in zip(self.parts, mains, strict=True) if main is not None]
+        self._replace(task=None)._run(mains if session.graph else [x if x is None else x.clone() for x in mains])
 
     def __call__(self) -> None:
         if any(operand._version != version for operand, version in self.operands):
             raise RuntimeError("a layer's input or gradient was changed in place; accepted: a change after backward_dw")
-        parts = self.parts
-        mains = [_main_grad(part) if self.fused and part.requires_grad else None for part in parts]
-        whole = mains[0] if len(mains) == 1 else None
+        self._run(self._mains())
+
+    def _run(self, mains: list[Tensor | None]) -> None:
+        parts, whole = self.parts, mains[0] if len(mains) == 1 else None
         if whole is not None and is_dense(whole):
             self.compute(whole.dtype, None, None if self._overwrites(parts[0]) else whole, whole)
             return
@@ -111,10 +127,13 @@ class Sink:
 
     def take(self, compute: Compute, operands: Sequence[Tensor], joins: bool) -> Tensor | None:
         """What autograd gets instead. With `joins`, the same backward pass has just given this store a gradient."""
-        store = self.store
-        versions = [(operand, operand._version) for operand in operands if store.enabled]
-        job = _Job(compute, self.parts, self.fused, self.first, torch._C._current_graph_task_id(), versions)
-        if not store.enabled:
+        store, first = self.store, self.first and not capture.session
+        session = capture.session if capture.session and not capture.session.foreign else None
+        versions = [(operand, operand._version) for operand in operands if store.enabled and not session]
+        job = _Job(compute, self.parts, self.fused, first, backward_pass.current().task, versions)
+        if session:
+            _report(session, store, job, joins)
+        elif not store.enabled:
             job()
         elif joins:
             store.passes[-1].append(job)
@@ -124,8 +143,50 @@ class Sink:
         if not marked:
             return None
         # Megatron's hooks run only for a parameter that gets a gradient. Its values mean nothing.
-        for part in marked:
-            part.grad_added_to_main_grad = True
         shape, like = torch.Size((sum(len(part) for part in self.parts), marked[0].shape[1])), marked[0]
         placeholder = _placeholder(shape, like.dtype, like.device).detach()
+        if session:
+            session.marked += marked
+            session.placeholders.add(placeholder.data_ptr())
+        else:
+            _mark(marked)
         return placeholder.zero_() if getattr(like, "zero_out_wgrad", False) else placeholder
+
+
+def _mark(weights: Sequence[Any]) -> None:
+    for weight in weights:
+        weight.grad_added_to_main_grad = True
+
+
+def _report(session: Session, store: WeightGradStore, job: _Job, joins: bool) -> None:
+    """Delayed GEMMs stay out of the graph: launching one costs no more than launching a graph of it would."""
+    if not store.enabled:
+        job.run_for_graph(session)
+    elif joins:
+        session.deferred[-1][1].append(job)
+    else:
+        session.deferred.append((store, [job]))
+
+
+def before_replay(session: Session, first: bool) -> list[list[_Job]]:
+    """Do on the host what a captured backward pass left undone. Gives the lists that `backward_dw` will empty."""
+    task = backward_pass.current().task
+    for weight, main in session.accumulated:
+        if _main_grad(weight).data_ptr() != main.data_ptr():
+            raise RuntimeError("weight.main_grad has been replaced; accepted: the one that the graph was captured with")
+    for weight, main in session.accumulated:
+        if _overwrites(weight, first, task):
+            main.zero_()
+    _mark(session.marked)
+    owed = [[job._replace(first=first, task=task) for job in jobs] for _, jobs in session.deferred]
+    for (store, _), jobs in zip(session.deferred, owed, strict=True):
+        store.passes.append(jobs)
+    return owed
+
+
+def map_operands(session: Session, function: Callable[[Any], Any]) -> None:
+    """Replace the arguments that a captured pass's delayed GEMMs hold."""
+    for _, jobs in session.deferred:
+        for index, job in enumerate(jobs):
+            if isinstance(compute := job.compute, functools.partial):
+                jobs[index] = job._replace(compute=functools.partial(compute.func, *map(function, compute.args)))

@@ -1,0 +1,70 @@
+"""What `make_graphed_callables` hands back."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tek.pytorch.capture import capture
+from tek.pytorch.graph.recording import Recording
+from tek.pytorch.graph.sample import FLAG
+from tek.pytorch.mode import local, untraced
+from tek.pytorch.module import checks
+
+
+def _takes_flag(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # some built-in functions have none
+        return False
+    return FLAG in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _itself(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+class Graphed:
+    """Replays a recording. With no graphs, as on the CPU, it makes the same checks and calls the function."""
+
+    def __init__(self, recording: Recording, owner: Any, captured: bool, caching: bool, unstated: bool) -> None:
+        self.function, self._scope, self._sample = recording.function, recording.scope, recording.sample
+        self._recording, self._stores = recording if captured else None, recording.stores
+        self._module = owner if isinstance(owner, torch.nn.Module) else None
+        self._training = self._module is not None and self._module.training
+        self._caching, self._unstated, self._takes_flag = caching, unstated, _takes_flag(self.function)
+        self.__wrapped__ = self.function  # for `inspect.signature`
+
+    @untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._module is not None and self._module.training != self._training:
+            return self.function(*args, **self._accepted(kwargs))
+        checks.microbatch_flag(first := kwargs.get(FLAG))
+        if first is None and self._caching:
+            raise ValueError(f"{FLAG} is None; accepted with cache_quantized_params: True or False")
+        tensors = self._sample.gather(args, kwargs)
+        if self._unstated and local.autocast.key:
+            self._unstated = False
+            warnings.warn("autocast has no effect on a callable that was graphed without enabled=True", stacklevel=3)
+        if self._recording is not None and capture.session is None:
+            return self._recording.replay(tensors, first)
+        with self._scope:
+            return self.function(*args, **self._accepted(kwargs))
+
+    def _accepted(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return kwargs if self._takes_flag else {name: value for name, value in kwargs.items() if name != FLAG}
+
+    def backward_dw(self) -> None:
+        """Compute the weight gradients that the oldest backward pass left, in every layer that delays them."""
+        for store in self._stores:
+            store.run_oldest()
+
+    def reset(self) -> None:
+        """Free the graphs. Later calls run the function itself."""
+        self._recording = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a graphed module is an ordinary one: the graphs point to the original's weights."""
+        return _itself, (self.function,)

@@ -1,0 +1,241 @@
+"""One callable on one sample: its warm-up, its two graphs, and their replay as an autograd node."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from tek.pytorch import delayed, recompute, weight_gradient
+from tek.pytorch.capture import Session, capture
+from tek.pytorch.cuda import graphs
+from tek.pytorch.graph.options import Hooks
+from tek.pytorch.graph.sample import Sample
+from tek.pytorch.linear_function import fast_apply, first_order
+from tek.pytorch.mode import local
+
+
+@dataclasses.dataclass
+class Shared:
+    """What the recordings of one `make_graphed_callables` have in common."""
+
+    allow_unused_input: bool
+    retain_graph: bool
+    clone_gradients: bool
+    template: Session
+    new_graph: Callable[[], Any] = lambda: None
+    spare: defaultdict[Any, list[Tensor]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+
+    @contextlib.contextmanager
+    def session(self, captured: bool) -> Iterator[Session]:
+        graph, like = self.new_graph() if captured else None, self.template
+        session = Session(graph, flag=like.flag, amaxes=like.amaxes, weights=like.weights)
+        before, capture.session = capture.session, session
+        try:
+            with graph.capturing() if graph else contextlib.nullcontext():
+                yield session
+        finally:
+            capture.session = before
+
+    def buffer(self, like: Tensor) -> Tensor:
+        """Memory for a graph to read, outside the graphs' pool."""
+        spare = self.spare[type(like), like.shape, like.dtype]
+        return spare.pop() if spare else like.detach().clone()
+
+    def give_back(self, buffers: Sequence[Tensor]) -> None:
+        for buffer in buffers:
+            self.spare[type(buffer), buffer.shape, buffer.dtype].append(buffer)
+
+
+def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that these outputs' gradients reach. A plain function does not say what its parameters are."""
+    found = {id(x): x for x in outputs if x.is_leaf}
+    waiting: list[Any] = [x.grad_fn for x in outputs]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if type(node).__name__ == "AccumulateGrad":
+            found[id(node.variable)] = node.variable
+        waiting += [following for following, _ in node.next_functions]
+    return list(found.values())
+
+
+def _needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+class Recording:
+    def __init__(self, function: Callable[..., Any], scope: Any, sample: Sample, hooks: Hooks, shared: Shared) -> None:
+        self.function, self.scope, self.sample, self._hooks, self._shared = function, scope, sample, hooks, shared
+        self._retain, self._clones = shared.retain_graph, shared.clone_gradients
+        self.parameters: list[Tensor] = []
+        self.stores: list[Any] = []  # where it leaves delayed weight gradients
+        self._forward = self._backward = Session()
+        self._upstream: list[Tensor] = []
+        self._gradients: list[Any] = []
+        self._run = 0  # counts the times that the saved activations have been overwritten
+        self._owed: list[list[Any]] = []
+
+    def _run_forward(self, buffers: Sequence[Tensor], captured: bool) -> None:
+        pairs = zip(buffers, self.sample.tensors, strict=True)
+        self._leaf_inputs = [buffer.detach().requires_grad_(like.requires_grad) for buffer, like in pairs]
+        args, kwargs = self.sample.filled(self._leaf_inputs)
+        self._hooks.run("forward_pre_hooks", args, kwargs=kwargs)
+        with self._shared.session(captured) as self._forward, self.scope, self._keeping_saved(self._forward):
+            result = self.function(*args, **kwargs)
+        self._hooks.run("forward_hooks", args, result, kwargs=kwargs)
+        values, self._structure = tree_flatten(result)
+        self._constants = [None if isinstance(x, Tensor) else x for x in values]
+        self._places = [index for index, x in enumerate(values) if isinstance(x, Tensor)]
+        self._outputs = [values[index].detach() for index in self._places]
+        self._differentiable = [values[index].requires_grad for index in self._places]
+        self._roots = [x for x in values if _needs_gradient(x)]
+
+    def _keeping_saved(self, session: Session) -> Any:
+        """For a second backward pass to find them, saved tensors must outlive the capture of the first."""
+
+        def keep(x: Tensor) -> Tensor:
+            kept.append(x := x.detach())
+            return x
+
+        kept = session.kept
+        return torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x) if self._retain else contextlib.nullcontext()
+
+    def _run_backward(self, captured: bool) -> None:
+        # Autograd's nodes remember the stream that made them, so none may outlive the capture.
+        roots, inputs, self._roots, self._leaf_inputs = self._roots, self._leaf_inputs, [], []
+        if not roots:
+            return
+        zeros = (torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in roots)
+        self._upstream = [self._shared.buffer(x) for x in zeros]
+        wanted = [x for x in (*inputs, *self.parameters) if x.requires_grad]
+        self._hooks.run("backward_pre_hooks", tuple(self._upstream))
+        with self._shared.session(captured) as self._backward:
+            found = torch.autograd.grad(roots, wanted, self._upstream, self._retain, allow_unused=True)
+        self._hooks.run("backward_hooks", found, tuple(self._upstream))
+        remaining = iter(found)
+        self._gradients = [next(remaining) if x.requires_grad else None for x in (*inputs, *self.parameters)]
+
+    def warm_up(self) -> None:
+        self._run_forward([x.detach().clone() for x in self.sample.tensors], False)
+        reached = {id(x): x for x in _leaves(self._roots)}
+        for index, x in enumerate(self._leaf_inputs):
+            unused = reached.pop(id(x), None) is None and x.requires_grad
+            if unused and self._roots and not self._shared.allow_unused_input:
+                raise RuntimeError(
+                    f"tensor {index} of the sample requires a gradient, and no output depends on it; "
+                    "accepted: allow_unused_input=True"
+                )
+        self.parameters = list(reached.values())
+        self._run_backward(False)
+        self.stores = [store for store, _ in self._backward.deferred]
+        self._outputs, self._upstream, self._gradients = [], [], []
+        self._forward = self._backward = Session()
+
+    def capture_forward(self) -> None:
+        self._inputs = [self._shared.buffer(x) for x in self.sample.tensors]
+        self._run_forward(self._inputs, True)
+
+    def capture_backward(self) -> None:
+        self._run_backward(True)
+        count, stand_ins = len(self._inputs), self._backward.placeholders
+        real = [x is not None and x.untyped_storage().data_ptr() not in stand_ins for x in self._gradients]
+        self._cloned = [index for index, flag in enumerate(real) if flag and index >= count and self._clones]
+        for index in self._cloned:  # it is read right after the replay, so later graphs may have its memory
+            self._gradients[index] = graphs.make_weak_ref(self._gradients[index])
+        self.owes = bool(self._backward.deferred)
+
+    def capture_wgrad(self) -> None:
+        """The delayed GEMMs run at this point of the schedule, so later graphs may have their operands' memory."""
+        weight_gradient.map_operands(self._backward, graphs.make_weak_ref)
+        self.owes = False
+
+    def retire(self) -> None:
+        """Let graphs that are captured from now on reuse this one's inputs, outputs and their gradients."""
+        self._shared.give_back(self._inputs + self._upstream)
+        self._outputs = graphs.make_weak_ref(self._outputs)
+        self._gradients[: len(self._inputs)] = graphs.make_weak_ref(self._gradients[: len(self._inputs)])
+
+    def replay(self, tensors: list[Tensor], first: bool | None) -> Any:
+        self._owed = [jobs for jobs in self._owed if jobs]
+        if self._owed:
+            raise RuntimeError("the last backward pass still owes weight gradients; accepted: a call after backward_dw")
+        if records := self._forward.records:
+            recompute.look_around()
+            for record, mode in records.items():
+                delayed.used_in_forward(record, mode)
+        outputs = _apply(self, first, *tensors, *self.parameters)
+        if records and not (local.autocast.key or any(local.autocast.outer_keys)):
+            delayed.end_forward(torch.is_grad_enabled())
+        if self._structure.is_leaf() and outputs:
+            return outputs[0]
+        values = list(self._constants)
+        for index, output in zip(self._places, outputs, strict=True):
+            values[index] = output
+        return tree_unflatten(values, self._structure)
+
+    def _replay_forward(self, first: bool | None) -> None:
+        graph, caches = self._forward.graph, self._forward.caches
+        if caches:
+            refresh = first or any(not copies or copies[0] is not fixed[0] for copies, fixed in caches)
+            graph.switch(refresh)
+            for copies, fixed in caches if refresh else ():
+                copies[:] = fixed
+        graph.replay()
+        self._run += recompute.here.replay is None  # a recomputed pass puts back what the first one saved
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, first: bool | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        for buffer, x in zip(recording._inputs, tensors, strict=False):
+            buffer.copy_(x)
+        recording._replay_forward(first)
+        # A leaf's `grad` would be the graph's own memory, as a parameter's would.
+        leaves = [index for index in range(len(recording._inputs)) if tensors[index].is_leaf and recording._clones]
+        ctx.facts = recording, recording._run, bool(first), leaves
+        outputs = tuple([x.detach() for x in recording._outputs])
+        if not all(recording._differentiable):
+            ctx.mark_non_differentiable(
+                *[x for x, on in zip(outputs, recording._differentiable, strict=True) if not on]
+            )
+        return outputs
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        recording, run, first, leaves = ctx.facts
+        if run != recording._run:
+            raise RuntimeError(
+                "a graph's activations have been overwritten; accepted: one backward pass after each call, before the "
+                "next call (see _order for microbatches, and retain_graph_in_backward for a second pass)"
+            )
+        session = recording._backward
+        if session.accumulated or session.deferred:
+            recording._owed += weight_gradient.before_replay(session, first)
+        wanted = (grad for grad, on in zip(upstream, recording._differentiable, strict=True) if on)
+        for buffer, grad in zip(recording._upstream, wanted, strict=True):
+            buffer.copy_(grad)
+        session.graph.replay()
+        recording._run += not recording._retain
+        gradients = list(recording._gradients)
+        cloned = [index for index in leaves if gradients[index] is not None] + recording._cloned
+        # One call and one launch, where `clone` would take one of each for every parameter.
+        copies = torch._foreach_mul([gradients[index] for index in cloned], 1) if cloned else ()
+        fresh = dict(zip(cloned, copies, strict=True))
+        for record, mode in session.records.items():
+            delayed.used_in_backward(record, mode)
+        return (
+            None,
+            None,
+            *[x if x is None else fresh[i] if i in fresh else x.detach() for i, x in enumerate(gradients)],
+        )
+
+
+_apply = fast_apply(_Replay)
