@@ -5,15 +5,20 @@ from types import ModuleType
 
 from tek.common import environment
 from tek.common.roles import DelayedScalingRequest, QuantizerRequest, QuantizerRole
-from tek.pytorch import nvtx, ops
+from tek.pytorch import cpu_offload, distributed, export, graph, nvtx, ops, optimizers
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
 from tek.pytorch.attention.rope import RotaryPositionEmbedding
 from tek.pytorch.constants import CPLoadBalancingStrategy, DType
+from tek.pytorch.cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from tek.pytorch.cross_entropy import parallel_cross_entropy
+from tek.pytorch.distributed import CudaRNGStatesTracker, checkpoint
+from tek.pytorch.export import onnx_export
+from tek.pytorch.graph import make_graphed_callables
 from tek.pytorch.model_init import fp8_model_init, quantized_model_init
 from tek.pytorch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from tek.pytorch.newton_schulz import CusolverMpCtx, newton_schulz, newton_schulz_tp
 from tek.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -59,6 +64,8 @@ from tek.pytorch.utils import (
 
 __all__ = [
     "CPLoadBalancingStrategy",
+    "CudaRNGStatesTracker",
+    "CusolverMpCtx",
     "DType",
     "DelayedScalingRequest",
     "DotProductAttention",
@@ -83,6 +90,7 @@ __all__ = [
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
+    "ManualOffloadSynchronizer",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
@@ -96,20 +104,32 @@ __all__ = [
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "autocast",
+    "checkpoint",
+    "cpu_offload",
     "deinterleave_glu_tensor",
+    "distributed",
+    "export",
     "fp8_autocast",
     "fp8_model_init",
+    "get_cpu_offload_context",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "graph",
     "interleave_glu_tensor",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
+    "mark_not_offload",
+    "newton_schulz",
+    "newton_schulz_tp",
     "nvtx",
+    "onnx_export",
     "ops",
+    "optimizers",
     "parallel_cross_entropy",
     "prepare_for_saving",
     "quantized_model_init",
@@ -118,7 +138,7 @@ __all__ = [
 ]
 
 #: Imported on first use: `fp8` warns that it is deprecated, and few programs need the others.
-_ON_DEMAND = ("fp8", "float8_tensor")
+_ON_DEMAND = ("cpp_extensions", "cpu_offload_v1", "float8_tensor", "fp8")
 
 
 def __getattr__(name: str) -> ModuleType:
