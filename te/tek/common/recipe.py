@@ -7,11 +7,11 @@ older releases of TE had. A frontend reads and checks a recipe each time `autoca
 import dataclasses
 import functools
 import numbers
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
+from tek.common import environment
 from tek_kernels.delayed.options import MAX_HISTORY
 
 
@@ -70,7 +70,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "nvfp4_4over6": _OPERANDS,
     "nvfp4_4over6_e4m3_use_256": _OPERANDS,
     "nvfp4_4over6_err_mode": _one_of("MAE", "MSE"),
-    "qfactory": (callable, "a callable"),
+    "qfactory": (lambda v: callable(v) and isinstance(v, Hashable), "a callable that can be hashed"),
     "quantization_alignment": (lambda v: isinstance(v, numbers.Integral) and int(v) > 0, "a positive integer"),
 }
 _RULES_BY_TYPE = {bool: _one_of(False, True), MMParams: (lambda v: isinstance(v, MMParams), "an MMParams")}
@@ -104,12 +104,8 @@ class _Derived:
         return self.derive(owner if instance is None else instance)
 
 
-def _flag(name: str) -> bool:
-    return os.environ.get(name, "0") == "1"
-
-
 _F32, _POW2 = QParams(power_2_scale=False), QParams(power_2_scale=True)
-_BACKWARD_OVERRIDE = os.environ.get("NVTE_BACKWARD_OVERRIDE") or None
+_BACKWARD_OVERRIDE = environment.value("NVTE_BACKWARD_OVERRIDE") or None
 
 
 class Recipe:
@@ -185,7 +181,7 @@ class DelayedScaling(Recipe):
 class Float8CurrentScaling(Recipe):
     """FP8 with one scale per tensor, taken from the tensor itself."""
 
-    use_power_2_scales: bool = _flag("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES")
+    use_power_2_scales: bool = environment.flag("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES")
     fp8_format: Format = Format.HYBRID
     fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
     fp8_gemm_dgrad: MMParams = MMParams(use_split_accumulator=True)
@@ -215,7 +211,7 @@ class MXFP8BlockScaling(Recipe):
 class Float8BlockScaling(Recipe):
     """FP8 with an FP32 scale per 1x128 run (`*_dim` 1) or 128x128 tile (2), by default a power of two."""
 
-    use_f32_scales: bool = _flag("NVTE_FP8_BLOCK_SCALING_FP32_SCALES")
+    use_f32_scales: bool = environment.flag("NVTE_FP8_BLOCK_SCALING_FP32_SCALES")
     fp8_format: Format = Format.E4M3
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
@@ -251,13 +247,13 @@ class NVFP4BlockScaling(Recipe):
     go through a Hadamard transform.
     """
 
-    disable_rht: bool = _flag("NVTE_NVFP4_DISABLE_RHT")
-    disable_stochastic_rounding: bool = _flag("NVTE_NVFP4_DISABLE_STOCHASTIC_ROUNDING")
-    disable_2d_quantization: bool = _flag("NVTE_NVFP4_DISABLE_2D_QUANTIZATION")
-    row_scaled_activation: bool = _flag("NVTE_NVFP4_ROW_SCALED_ACTIVATION")
-    nvfp4_4over6: str = os.environ.get("NVTE_NVFP4_4OVER6", "none")
-    nvfp4_4over6_e4m3_use_256: str = os.environ.get("NVTE_NVFP4_4OVER6_E4M3_USE_256", "all")
-    nvfp4_4over6_err_mode: str = os.environ.get("NVTE_NVFP4_4OVER6_ERR_MODE", "MAE").upper()
+    disable_rht: bool = environment.flag("NVTE_NVFP4_DISABLE_RHT")
+    disable_stochastic_rounding: bool = environment.flag("NVTE_NVFP4_DISABLE_STOCHASTIC_ROUNDING")
+    disable_2d_quantization: bool = environment.flag("NVTE_NVFP4_DISABLE_2D_QUANTIZATION")
+    row_scaled_activation: bool = environment.flag("NVTE_NVFP4_ROW_SCALED_ACTIVATION")
+    nvfp4_4over6: str = environment.value("NVTE_NVFP4_4OVER6")
+    nvfp4_4over6_e4m3_use_256: str = environment.value("NVTE_NVFP4_4OVER6_E4M3_USE_256")
+    nvfp4_4over6_err_mode: str = environment.value("NVTE_NVFP4_4OVER6_ERR_MODE").upper()
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
@@ -279,7 +275,11 @@ class NVFP4BlockScaling(Recipe):
 
 @_recipe
 class CustomRecipe(Recipe):
-    """`qfactory(role)` supplies the quantizer of each tensor."""
+    """`qfactory(role)` supplies the quantizer of each tensor, given its `QuantizerRole`.
+
+    Quantizers bring their own formats and padding is internal, so `fp8_format` and `quantization_alignment` change
+    no linear layer.
+    """
 
     qfactory: Callable[..., Any]
     fp8_format: Format = Format.HYBRID

@@ -39,6 +39,8 @@ class Scheme:
     fast: tuple[bool, bool, bool] = (False, False, False)  # fast accumulation in fprop, dgrad and wgrad
     delayed: DelayedRule | None = None
     backward_override: str | None = None
+    #: A `CustomRecipe`'s. Each layer then asks it, and the specs above describe FP8 attention only.
+    factory: Callable[..., Any] | None = None
 
 
 def _formats(recipe: Any) -> tuple[str, str, str]:
@@ -113,6 +115,11 @@ def _nvfp4(recipe: recipes.NVFP4BlockScaling) -> Scheme:
     return Scheme(x, weight, grad, backward_override=recipe.backward_override)
 
 
+def _custom(recipe: recipes.CustomRecipe) -> Scheme:
+    x, weight, grad = (QuantSpec("current", fmt) for fmt in _formats(recipe))
+    return Scheme(x, weight, grad, backward_override=recipe.backward_override, factory=recipe.qfactory)
+
+
 #: For each kind of recipe, its resolver and the attributes that it reads besides the fields.
 _KINDS: tuple[tuple[type[Recipe], Callable[[Any], Scheme], tuple[str, ...]], ...] = (
     (recipes.DelayedScaling, _delayed, ()),
@@ -120,6 +127,7 @@ _KINDS: tuple[tuple[type[Recipe], Callable[[Any], Scheme], tuple[str, ...]], ...
     (recipes.Float8BlockScaling, _block, _FP8_PARAMS),
     (recipes.MXFP8BlockScaling, _mx, ()),
     (recipes.NVFP4BlockScaling, _nvfp4, _FP4_PARAMS),
+    (recipes.CustomRecipe, _custom, ()),
 )
 
 
@@ -129,8 +137,6 @@ def settings(recipe: Recipe) -> tuple[Any, ...]:
         if isinstance(recipe, kind):
             return (index, *[getattr(recipe, name) for name in (*kind._rules, *derived)])
     names = ", ".join(kind.__name__ for kind, _, _ in _KINDS)
-    if isinstance(recipe, recipes.CustomRecipe):
-        raise NotImplementedError(f"recipe is a CustomRecipe, which tek's layers cannot run; accepted: {names}")
     raise TypeError(f"recipe is {recipe!r}; accepted: an instance of {names}")
 
 
@@ -156,6 +162,8 @@ def scheme_of(snapshot: tuple[Any, ...]) -> Scheme:
 
 def resolve(recipe: Recipe) -> Scheme:
     """The scheme of a recipe as it is now. Raises `ValueError` if it was changed to something invalid."""
+    if isinstance(recipe, recipes.CustomRecipe):
+        raise NotImplementedError("recipe is a CustomRecipe, which has a scheme per layer; accepted: a built-in recipe")
     return scheme_of(settings(recipe))
 
 

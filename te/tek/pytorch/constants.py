@@ -26,6 +26,10 @@ class DType(IntEnum):
     kFloat8E5M2 = 8
     kFloat4E2M1 = 10
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[int]]:
+        """Some Pythons pickle an enum as a call of `getattr`, which `weights_only` refuses."""
+        return DType, (int(self),)
+
     @classmethod
     def cast(cls, dtype: "DType | torch.dtype | int") -> "DType":
         """The member for one of ours, one of NVIDIA's extension, or a torch type."""

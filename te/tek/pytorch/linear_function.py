@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tek.pytorch.casting import Quantizers
-from tek.pytorch.tensor.base import plain
+from tek.pytorch.compiled.recorder import recorder
+from tek.pytorch.stored import for_weight
+from tek.pytorch.tensor.base import QuantizedTensor, plain
 from tek.pytorch.unquantized import IDENTITY, UNQUANTIZED
 from tek.pytorch.weight_gradient import Sink
 
-_is_compiling, _is_transformed = torch.compiler.is_dynamo_compiling, torch._C._are_functorch_transforms_active
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 class Layer(NamedTuple):
@@ -83,7 +85,7 @@ class Layer(NamedTuple):
             return None
         if q.backward_override:
             restorer = q.weight if q.backward_override == "dequantized" else IDENTITY
-            q, weight = UNQUANTIZED, restorer.restore(weight, self.n, self.k, self.dtype)
+            q, weight = UNQUANTIZED, restorer.restore(plain(weight, "weight"), self.n, self.k, self.dtype)
         return q.dgrad.multiply(grads[0], weight, (*self.lead, self.k), self.n, self.x_dtype, None, addend)
 
     def parameter_gradients(self, grads: list[Tensor], x: Tensor, joins: bool = False) -> tuple[Any, Any]:
@@ -112,6 +114,8 @@ def describe(
 ) -> Layer:
     """`x_dtype` is None if x needs no gradient."""
     (n, k), training = weight.shape, torch.is_grad_enabled()
+    if isinstance(weight, QuantizedTensor):
+        q = for_weight(q, weight, dtype)
     keep_x = training and weight.requires_grad
     bias_dtype = bias.dtype if training and bias is not None and bias.requires_grad else None
     dtypes = x_dtype if training else None, weight.dtype if keep_x else None, bias_dtype
@@ -128,7 +132,13 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`Function.apply` first looks for `torch.func` transforms, in Python, which costs as much as a kernel launch."""
     direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return lambda *arguments: (function.apply if _is_transformed() else direct)(*arguments)
+
+    def apply(*arguments: Any) -> Any:
+        if recorder.active:
+            return recorder.apply(function, direct, arguments)
+        return (function.apply if _is_transformed() else direct)(*arguments)
+
+    return apply
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, layer: Layer) -> tuple[Any, ...]:
@@ -176,6 +186,4 @@ def linear(
     layer = describe(quantizers, tuple(x.shape)[:-1], x.dtype if x.requires_grad else None, weight, bias, dtype, sink)
     if layer.x_dtype is None and layer.weight_dtype is None and layer.bias_dtype is None and addend is None:
         return _forward(x, weight, bias, addend, layer)[0]
-    if _is_compiling():
-        return _Linear.apply(x, weight, bias, addend, layer)
     return _apply(x, weight, bias, addend, layer)

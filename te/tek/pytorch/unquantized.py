@@ -15,10 +15,10 @@ from tek.pytorch.cuda.cublaslt import Matmul, Operand, UnsupportedError
 from tek.pytorch.device import allocator, arch_of, current_index, dense, dtype_name, raw_stream
 from tek.pytorch.runner import cached
 
-_is_compiling = torch.compiler.is_dynamo_compiling
-
 
 class Identity:
+    spec, forms, state = None, (None, None), ()
+
     def cast(self, x: Tensor, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
         copies = [x] * (row + col)
         return [*copies, x.reshape(rows, cols).sum(0, dtype=torch.float32).to(dbias)] if dbias else copies
@@ -50,15 +50,12 @@ class PlainGemm:
         addend: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        if not _is_compiling():
-            product = _cublaslt(self, shape, k, a.dtype, dtype, bias is not None, addend is not None, a.device)
-            if product and b.dtype is a.dtype and b.device == a.device:  # a weight can be converted after it was saved
-                return product(dense(a), dense(b), bias, addend, out)
+        product = _cublaslt(self, shape, k, a.dtype, dtype, bias is not None, addend is not None, a.device)
+        if product and b.dtype is a.dtype and b.device == a.device:  # a weight can be converted after it was saved
+            return product(dense(a), dense(b), bias, addend, out)
         m, n = math.prod(shape[:-1]), shape[-1]
         a = a.reshape(k, m).T if self.a_transposed else a.reshape(m, k)
         b = b.reshape(k, n) if self.b_transposed else b.reshape(n, k).T
-        if _is_compiling():  # only the backward GEMMs of `backward_override` are traced
-            return (a @ b).to(dtype).view(shape)
         direct = out is not None and out.dtype is torch.float32
         result = out if direct else a.new_empty(shape, dtype=torch.float32)
         assert result is not None

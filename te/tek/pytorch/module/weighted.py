@@ -2,17 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from tek.pytorch import model_init
 from tek.pytorch.casting import Quantizers
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.tensor.base import FLOAT_TYPES, QuantizedTensor
+from tek.pytorch.tensor.utils import BUFFERS, restore_buffers
 from tek.pytorch.unquantized import UNQUANTIZED
+from tek.pytorch.watch import watch
 from tek.pytorch.weight_gradient import Sink, WeightGradStore
 
 Initializer = Callable[[Tensor], Any]
@@ -30,6 +34,8 @@ class WeightedModule(TransformerEngineBaseModule):
     weight_names: list[str]
     bias_names: list[str]
     rng_tracker_name: str | None = None
+    _model_init: model_init.ModelInit | None = None
+    _awaits_weights = False  # that `_model_init` has yet to quantize
 
     def __init__(
         self,
@@ -45,10 +51,13 @@ class WeightedModule(TransformerEngineBaseModule):
         self.fuse_wgrad_accumulation = bool(fuse_wgrad_accumulation)
         self.wgrad_store = WeightGradStore(delay_wgrad_compute)
         self.get_rng_state_tracker = checks.optional_callable("get_rng_state_tracker", get_rng_state_tracker)
+        self._model_init = model_init.active()
+        self.primary_weights_in_fp8 = self._awaits_weights = self._model_init is not None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Modules pickled by tek 0.1 lack these."""
         super().__setstate__({"fuse_wgrad_accumulation": False, "wgrad_store": WeightGradStore(False), **state})
+        self._link_weights()
 
     def _initialize(self) -> None:
         raise NotImplementedError
@@ -56,13 +65,70 @@ class WeightedModule(TransformerEngineBaseModule):
     def _draw(self, method: Initializer, weight: Tensor) -> None:
         names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
         with self.get_rng_state_tracker().fork(*names) if self.get_rng_state_tracker else contextlib.nullcontext():
-            method(weight)
+            if isinstance(weight, QuantizedTensor) and self._model_init:
+                self._model_init.fill(weight, method)
+            else:
+                method(weight)
+
+    def _weights(self) -> dict[str, tuple[int, Any]]:
+        """Each weight that is a parameter, with the number of its GEMM."""
+        found = ((index, name, self._parameters.get(name)) for index, name in enumerate(self.weight_names))
+        return {name: (index % self._num_gemms, weight) for index, name, weight in found if weight is not None}
+
+    def _link_weights(self) -> None:
+        self._state.link_weights(self._weights().values())
+
+    def _to_keep_quantized(self) -> list[str]:
+        """The weights that are quantized or wait to be. One that the user has replaced, to tie it, is neither."""
+        weights = self._weights().items() if self._model_init else ()
+        return [name for name, (_, x) in weights if self._awaits_weights or isinstance(x, QuantizedTensor)]
+
+    def _quantize_weights(self, names: Sequence[str], keep_values: bool) -> None:
+        made = []
+        for name, (gemm, old) in self._weights().items():
+            if name in names and self._model_init and not old.is_meta:
+                self._awaits_weights = False
+                if not isinstance(old, QuantizedTensor) and old.dtype in FLOAT_TYPES:
+                    self._parameters[name] = new = self._model_init.parameter(self._state, gemm, old)
+                    made.append((new, old))
+        self._link_weights()
+        for new, old in made if keep_values else ():
+            new.quantize_(old.detach())
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        """`to_empty` gives plain tensors, and a move to another device leaves the scales behind."""
+        names = self._to_keep_quantized()
+
+        def convert(x: Tensor) -> Tensor:
+            """A quantized tensor's own `float()`, `cpu()` and the like would dequantize it."""
+            if not isinstance(x, QuantizedTensor) or x.is_meta:
+                return fn(x)
+            probe = fn(torch.empty(0, dtype=x.dtype, device=x.device))
+            return x.to(probe.device, probe.dtype)
+
+        super()._apply(convert, recurse)
+        self._quantize_weights(names, False)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Plain weights are quantized as they load, with the scales that were saved beside them."""
+        names, scales = self._to_keep_quantized(), state_dict.get(prefix + "_extra_state")
+        if names and self._reads_own_state():
+            self.set_extra_state(scales)
+        starts = tuple(prefix + name + BUFFERS for name in self.weight_names)
+        buffers = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(starts)}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._quantize_weights(names, True)
+        for name, (_, weight) in self._weights().items() if buffers else ():
+            restore_buffers(prefix + name, weight, buffers)
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialize the weights with `init_method`, the biases with zeros, and any norm to scale by one."""
         if not (defer_init or getattr(self, self.weight_names[0]).is_meta):
             self._state.forget()
+            if self._awaits_weights:
+                self._quantize_weights(self.weight_names, False)
             self._initialize()
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
@@ -72,10 +138,12 @@ class WeightedModule(TransformerEngineBaseModule):
     def _quantizers(self, inp: Tensor, is_first_microbatch: bool | None, gemm: int = 0) -> Quantizers:
         key = local.autocast.key
         if key and not inp.is_meta:
-            return self._state.quantizers(key, inp.device, is_first_microbatch, gemm)
-        if is_first_microbatch:
-            self._state.forget()  # the weight has changed, and there is no recipe to cache it under
-        return UNQUANTIZED
+            q = self._state.quantizers(key, inp.device, is_first_microbatch, gemm)
+        else:
+            q = UNQUANTIZED
+            if is_first_microbatch:
+                self._state.forget()  # the weight has changed, and there is no recipe to cache it under
+        return watch.wrap(self, gemm, inp, q) if watch.wrap and not inp.is_meta else q
 
     def _returned_bias(self, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(0, dtype=dtype, device=device) if bias is None else bias.to(dtype)

@@ -1,6 +1,9 @@
 """The public quantizers, and the tensors and storages that they make."""
 
-from tek.pytorch.tensor.base import QuantizedTensor
+import torch
+
+from tek.pytorch.constants import DType
+from tek.pytorch.tensor.base import QuantizedTensor, _rebuild
 from tek.pytorch.tensor.float8_blockwise_tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -12,6 +15,8 @@ from tek.pytorch.tensor.float8_tensor import (
     Float8Tensor,
     Float8TensorStorage,
 )
+from tek.pytorch.tensor.hybrid_tensor import HybridQuantizedTensor, HybridQuantizedTensorStorage, HybridQuantizer
+from tek.pytorch.tensor.identity_tensor import IdentityQuantizer, IdentityTensor, IdentityTensorStorage
 from tek.pytorch.tensor.mxfp8_tensor import MXFP8Quantizer, MXFP8Tensor, MXFP8TensorStorage
 from tek.pytorch.tensor.nvfp4_tensor import NVFP4Quantizer, NVFP4Tensor, NVFP4TensorStorage
 from tek.pytorch.tensor.quantizer import Quantizer
@@ -25,6 +30,12 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "HybridQuantizedTensor",
+    "HybridQuantizedTensorStorage",
+    "HybridQuantizer",
+    "IdentityQuantizer",
+    "IdentityTensor",
+    "IdentityTensorStorage",
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
@@ -35,3 +46,6 @@ __all__ = [
     "QuantizedTensorStorage",
     "Quantizer",
 ]
+
+# State dicts with quantized weights then load under `weights_only`. These only hold tensors and settings.
+torch.serialization.add_safe_globals([_rebuild, DType, *(globals()[name] for name in __all__)])

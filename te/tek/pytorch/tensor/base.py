@@ -1,5 +1,6 @@
 """The tensor subclass that holds quantized bytes and reports a high-precision type."""
 
+import copy
 import inspect
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tek.pytorch.mode import untraced
-from tek.pytorch.tensor.storage import QuantizedTensorStorage, Shape
+from tek.pytorch.tensor.storage import QuantizedTensorStorage, Shape, separated
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -42,12 +43,17 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
     def __init_subclass__(cls) -> None:
         """Have `inspect.signature` and `help` spell out `fields`, which are the arguments of the subclass's storage."""
         signature = None
-        if cls.__new__ is QuantizedTensor.__new__ and cls.__init__ is QuantizedTensor.__init__ and cls._SETTINGS:
+        if cls.__new__ is QuantizedTensor.__new__ and cls.__init__ is QuantizedTensor.__init__ and cls._storage_class():
             _, *own, _ = inspect.signature(cls.__new__).parameters.values()
             _, *fields = inspect.signature(super(torch._C.TensorBase, cls).__init__).parameters.values()
             keywords = [field.replace(kind=field.KEYWORD_ONLY) for field in fields if field.name != "fake_dtype"]
             signature = inspect.Signature([*own, *keywords])
         cls.__signature__ = signature  # type: ignore[attr-defined]
+
+    @classmethod
+    def _storage_class(cls) -> type[QuantizedTensorStorage] | None:
+        after = cls.__mro__[cls.__mro__.index(torch._C.TensorBase) + 1]
+        return None if after is QuantizedTensorStorage else after
 
     def __new__(
         cls,
@@ -63,7 +69,8 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
     ) -> Self:
         if dtype not in FLOAT_TYPES:
             raise TypeError(f"dtype is {dtype}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
-        device = device or next((field.device for field in fields.values() if isinstance(field, Tensor)), None)
+        held = (field for field in fields.values() if isinstance(field, Tensor | QuantizedTensorStorage))
+        device = device or next((field.device for field in held), None)
         options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
         return Tensor._make_wrapper_subclass(cls, shape, stride, storage_offset or None, **options)  # type: ignore[return-value]
 
@@ -78,7 +85,21 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _rebuild, (type(self), tuple(self.shape), self.dtype, self.requires_grad, self.get_metadata())
+        arguments = type(self), tuple(self.shape), self.dtype, self.requires_grad, separated(self.get_metadata())
+        return _rebuild, (*arguments, self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on it, such as the mark of a `Parameter`."""
+        own = {*self._field_names(), *self.get_metadata(), "_shape", "_source"}
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("a tensor that autograd has computed cannot be deep-copied; accepted: a leaf")
+        result = memo[id(self)] = self._copied().requires_grad_(self.requires_grad)
+        result._quantizer, result.grad = copy.deepcopy((self._quantizer, self.grad), memo)
+        vars(result).update(copy.deepcopy(self._attributes(), memo))
+        return result
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -109,6 +130,7 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
     @untraced
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values, as an ordinary tensor. Gradients pass straight through."""
+        self._require_format()
         return StraightThrough.apply(self, lambda x: x._dequantized(dtype or x.dtype))
 
     def float(self, *_: Any) -> Tensor:
@@ -143,24 +165,50 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
         return type(tensor)(shape, dtype or tensor.dtype, requires_grad=requires_grad, **metadata)
 
     def _copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Self:
-        arrays = {name: x for name, x in self.get_metadata().items() if isinstance(x, Tensor)}
-        copies: dict[str, Any] = {name: x.to(device, copy=True) for name, x in arrays.items()}
-        return self.make_like(self, dtype=dtype, **copies)
+        result = self.make_like(self, dtype=dtype, **self._moved(device))
+        if isinstance(self, torch.nn.Parameter):
+            result._compact()
+        return result
+
+    def _as_storage(self) -> QuantizedTensorStorage:
+        if (kind := self._storage_class()) is None:
+            return self
+        storage = kind(**self.get_metadata())
+        storage._shape = tuple(self.shape)
+        return storage
+
+    def _take_bytes(self, source: Any) -> bool:
+        """Copy a tensor of the same format exactly, as loading a checkpoint must. False if it is of another."""
+        alike = isinstance(source, QuantizedTensor) and self._same_format(source) and source.shape == self.shape
+        if not alike or self._whole() is not self or not any(map(source._has, self._sides())):
+            return False
+        if not all(map(source._has, self._sides())):
+            self.quantize_(source)
+            if len(self._array_names()) < sum(map(len, self._COPIES.values())):
+                return True  # the copies share a scale
+        self._overwrite(source)
+        return True
 
     @classmethod
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, QuantizedTensor):
+        if isinstance(first, QuantizedTensor) and (first._is_built_in() or _has_metadata(first)):
+            if func is aten.copy_.default and first._take_bytes(args[1]):
+                return first
             if func in (aten.detach.default, aten.alias.default):
                 return first._viewed_as(first.make_like(first))
             if func in (aten.clone.default, aten._to_copy.default) and kwargs.get("dtype") in (None, *FLOAT_TYPES):
                 return first._copied(kwargs.get("dtype"), kwargs.get("device"))
-            if func in (aten.view.default, aten._unsafe_view.default, aten.reshape.default):
+            if func in (aten.view.default, aten._unsafe_view.default, aten.reshape.default) and first._is_built_in():
                 shape = torch.empty(first.shape, device="meta").view(args[1]).shape
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
         return _through_values(func, args, kwargs)
+
+
+def _has_metadata(x: QuantizedTensor) -> bool:
+    return type(x).get_metadata is not QuantizedTensorStorage.get_metadata
 
 
 def _through_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -183,9 +231,20 @@ def _through_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _rebuild(
-    cls: type[QuantizedTensor], shape: Shape, dtype: torch.dtype, grad: bool, fields: dict[str, Any]
+    cls: type[QuantizedTensor],
+    shape: Shape,
+    dtype: torch.dtype,
+    grad: bool,
+    fields: dict[str, Any],
+    attributes: dict[str, Any] | None = None,
 ) -> Tensor:
-    return cls(shape, dtype, requires_grad=grad, **fields)
+    if not (isinstance(cls, type) and issubclass(cls, QuantizedTensor)):
+        raise TypeError(f"a pickled tensor's class is {cls!r}; accepted: a QuantizedTensor")
+    result = cls(shape, dtype, requires_grad=grad, **fields)
+    vars(result).update(attributes or {})
+    if isinstance(result, torch.nn.Parameter):
+        result._compact()
+    return result
 
 
 def plain(x: Any, name: str) -> Tensor:
@@ -201,6 +260,11 @@ def plain(x: Any, name: str) -> Tensor:
             raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; accepted: a torch.Tensor")
         return x.wait()  # the result of a functional collective
     return x
+
+
+def as_weight(x: Any, name: str) -> Tensor:
+    """As `plain`, but a quantized tensor stays one: a GEMM can read its bytes."""
+    return x if type(x) in _ORDINARY or isinstance(x, QuantizedTensor) else plain(x, name)
 
 
 def prepare_for_saving(*tensors: Any) -> tuple[list[Tensor | None], list[QuantizedTensorStorage | None]]:

@@ -1,8 +1,9 @@
 """The parent of the public quantizers."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -29,20 +30,66 @@ class Quantizer:
     _TENSOR: ClassVar[type[QuantizedTensor]]
     _STORAGE: ClassVar[type[QuantizedTensorStorage]]
 
+    rowwise_usage = columnwise_usage = True
     internal = False  # True gives storages, which cost less than tensors and have no gradient
     optimize_for_gemm = False  # True swizzles MXFP8 and NVFP4 scales
     with_amax_reduction = False
     amax_reduction_group: Any = None
+    _primary = False  # whether its tensor is a weight of `quantized_model_init`, whose bytes GEMMs may read
+    # A delayed-scaling weight's `scale` and `amax` are its module's: views of `_record`, which they keep alive.
+    _follows_module = False
+    _record: Any = None
 
     def __init__(self, *, rowwise: bool, columnwise: bool) -> None:
         self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
 
     def __repr__(self) -> str:
-        settings = (f"{name}={value!r}" for name, value in vars(self).items() if not isinstance(value, Tensor))
+        settings = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if not isinstance(value, Tensor) and name[0] != "_"
+        )
         return f"{type(self).__name__}({', '.join(settings)})"
 
     def _spec(self) -> QuantSpec:
         raise NotImplementedError(f"{type(self).__name__} must override quantize_impl")
+
+    def _has_spec(self) -> bool:
+        return type(self)._spec is not Quantizer._spec
+
+    @contextlib.contextmanager
+    def _only(self, rowwise: bool, columnwise: bool) -> Iterator[None]:
+        """Other usages for a while, on the quantizer itself, since a user's may keep state."""
+        before = self.rowwise_usage, self.columnwise_usage
+        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+        try:
+            yield
+        finally:
+            self.rowwise_usage, self.columnwise_usage = before
+
+    def __copy__(self) -> Self:
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A view of a module's record would take the pool of all records with it."""
+        if self._record is None:
+            return vars(self)
+        return {name: x.clone() if isinstance(x, Tensor) else x for name, x in vars(self).items()} | {"_record": None}
+
+    def _for_copy(self, device: torch.device | None) -> Self:
+        """The quantizer of a copy of its tensor, which must neither write to a module nor span two devices."""
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        if self._record is None and all(device in (None, x.device) for x in tensors.values()):
+            return self
+        result = self.copy()
+        vars(result).update({name: x.to(device, copy=True) for name, x in tensors.items()}, _record=None)
+        return result
+
+    def _check_format(self, name: str, tensor: Any) -> None:
+        if different := {k: v for k, v in self._settings().items() if getattr(tensor, "_" + k) != v}:
+            raise ValueError(f"{name} has another format; accepted: one with {different}")
 
     def _settings(self) -> dict[str, Any]:
         """The `_SETTINGS` of the tensors that it makes."""
@@ -65,10 +112,14 @@ class Quantizer:
             dist.all_reduce(amax.view(torch.int32), dist.ReduceOp.MAX, self.amax_reduction_group)  # bits keep a NaN
         return amax
 
-    def _options(self) -> Quantize:
+    def _sides(self) -> list[str]:
         if not (self.rowwise_usage or self.columnwise_usage):
             raise ValueError("rowwise and columnwise are both False; accepted: at least one")
-        return Quantize(self._spec(), bool(self.rowwise_usage), bool(self.columnwise_usage))
+        return ["row"] * bool(self.rowwise_usage) + ["col"] * bool(self.columnwise_usage)
+
+    def _options(self) -> Quantize:
+        sides = self._sides()
+        return Quantize(self._spec(), "row" in sides, "col" in sides)
 
     def _wrap(self, arrays: dict[str, dict[str, Tensor]], shape: Shape, dtype: torch.dtype, internal: bool) -> Any:
         """A tensor or storage on the given arrays of each side."""
@@ -121,11 +172,10 @@ class Quantizer:
         src = plain(src, "src")
         if src.shape != dst.shape:
             raise ValueError(f"src has shape {tuple(src.shape)}; accepted: that of dst, {tuple(dst.shape)}")
-        if different := {k: v for k, v in self._settings().items() if getattr(dst, "_" + k) != v}:
-            raise ValueError(f"dst has another format; accepted: one with {different}")
+        self._check_format("dst", dst)
         if (whole := dst._whole()) is not dst:
             self.update_quantized(src.reshape(whole.shape), whole, noop_flag=noop_flag)
-            dst._quantizer = self.copy()
+            dst._quantizer = whole._quantizer
             return dst
         keep = None if noop_flag is None else noop_flag.reshape(()) != 0
         quantizer = self.copy()
@@ -133,7 +183,8 @@ class Quantizer:
         quantizer.set_usage(rowwise=dst._has("row"), columnwise=dst._has("col"))
         # Zeros leave a running amax as it is.
         dst._overwrite(quantizer.quantize_impl(src.to(dst.device) if keep is None else src.where(~keep, 0)), keep)
-        dst._quantizer = self.copy()
+        if dst._quantizer is not self and not getattr(dst._quantizer, "_primary", False):
+            dst._quantizer = self.copy()
         return dst
 
     def make_empty(
@@ -177,7 +228,11 @@ class Quantizer:
 
     def supports_only_rowwise_all_gather(self) -> bool:
         """Whether the column copy can be rebuilt from a gathered row copy, as it can with one scale per tensor."""
-        return not self._spec().block
+        return self._has_spec() and not self._spec().block
+
+    def is_requantization_safe(self) -> bool:
+        """Whether quantizing a tensor again is sure to give the same bytes: no random bits, and no running scale."""
+        return self._has_spec() and not self._spec().stochastic and self._spec().scaling != "delayed"
 
     def get_scale_shape(self, shape: Iterable[int], columnwise: bool) -> Shape:
         return public_arrays(self._spec(), tuple(shape), "col" if columnwise else "row")["scale"].shape

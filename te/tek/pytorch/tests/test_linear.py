@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import tek.pytorch as te
-from tek.common.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
+from tek.common.recipe import DelayedScaling, Float8CurrentScaling
 from tek.pytorch import casting
 from tek.pytorch.tests.support import (
     RECIPES,
@@ -331,7 +331,6 @@ def changed(recipe, **attributes):
         ({"enabled": DelayedScaling()}, TypeError, "enabled is DelayedScaling.*accepted: True or False"),
         ({"recipe": "delayed"}, TypeError, "recipe is 'delayed'; accepted: an instance of DelayedScaling"),
         ({"recipe": DelayedScaling}, TypeError, "recipe is <class.*accepted: an instance of"),
-        ({"recipe": CustomRecipe(print)}, NotImplementedError, "recipe is a CustomRecipe.*accepted"),
         ({"recipe": changed(DelayedScaling(), amax_history_len=0)}, ValueError, "amax_history_len is 0; accepted"),
         ({"recipe": changed(DelayedScaling(), margin=[1])}, ValueError, r"margin is \[1\]; accepted"),
         ({"recipe": changed(Float8CurrentScaling(), fp8_quant_fwd_inp=1)}, ValueError, "fp8_quant_fwd_inp is 1; acc"),

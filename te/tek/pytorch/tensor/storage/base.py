@@ -6,6 +6,7 @@ the tensor that they stand for.
 
 import math
 import weakref
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from tek.pytorch.arrays import arrays_on
 from tek.pytorch.device import dtype_name
 from tek.pytorch.mode import untraced
+from tek.pytorch.packing import Pack
 from tek.pytorch.runner import run
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.layout import is_flipped, scale_array
@@ -50,6 +52,14 @@ def matrix_shape(spec: QuantSpec, shape: Shape, side: str) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
+def separated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Fields to pickle. torch refuses to save views of one allocation that differ in type, as `_compact` makes."""
+    return {
+        name: x.clone() if type(x) is Tensor and x.is_floating_point() and x.storage_offset() else x
+        for name, x in fields.items()
+    }
+
+
 class QuantizedTensorStorage:
     """A row copy, a column copy or both. Subclasses name the attributes that hold them."""
 
@@ -71,6 +81,60 @@ class QuantizedTensorStorage:
     def _spec(self) -> QuantSpec:
         raise NotImplementedError(f"{type(self).__name__} must override dequantize")
 
+    def _maker_spec(self) -> QuantSpec:
+        """Its quantizer's spec, if it has one. That knows more than the bytes, such as that scales are powers of 2."""
+        return self._quantizer._spec() if self._quantizer and self._quantizer._has_spec() else self._spec()
+
+    def _format(self) -> str:
+        return replace(self._spec(), transposed=True).label
+
+    def _same_format(self, other: "QuantizedTensorStorage") -> bool:
+        return self._is_built_in() and other._is_built_in() and self._format() == other._format()
+
+    def _is_built_in(self) -> bool:
+        """Of a user's own subclass, only `dequantize` is known."""
+        kind, base = type(self), QuantizedTensorStorage
+        return kind._spec is not base._spec or kind._format is not base._format
+
+    def _part(self, side: str) -> Any:
+        """The storage that holds a copy, if any does."""
+        return self if self._is_built_in() and self._has(side) else None
+
+    def _arrays(self, side: str) -> dict[str, Tensor]:
+        """A copy's arrays, with every one-byte type as uint8."""
+        arrays = {name: getattr(self, attribute) for name, attribute in self._COPIES[side].items()}
+        raw = {name: x for name, x in arrays.items() if x.element_size() == 1 and x.dtype is not torch.uint8}
+        return arrays | {name: x.view(torch.uint8) for name, x in raw.items()}
+
+    def _compact(self) -> None:
+        """Move each copy into one allocation, laid out as GEMMs read it. Views of the old buffers are left behind."""
+        for side in self._sides() if "scale" in self._COPIES["row"] else ():
+            if side == "col" and self._has("row") and not self._spec().block:
+                return  # it shares the row copy's scale
+            arrays = self._arrays(side)
+            pack = Pack({name: Array(tuple(x.shape), dtype_name(x.dtype)) for name, x in arrays.items()})
+            for name, view in pack.views(arrays["data"].new_zeros(pack.nbytes)).items():
+                setattr(self, self._COPIES[side][name], view.copy_(arrays[name]))
+
+    def _moved(self, device: torch.device | None) -> dict[str, Any]:
+        """The metadata of a copy, on `device` if one is given."""
+        metadata = self.get_metadata()
+        metadata |= {name: x.to(device, copy=True) for name, x in metadata.items() if isinstance(x, Tensor)}
+        return metadata | {"quantizer": self._quantizer and self._quantizer._for_copy(device)}
+
+    def _copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Self:
+        result = type(self)(**self._moved(device))
+        result._shape = self._shape
+        return result
+
+    def _as_storage(self) -> "QuantizedTensorStorage":
+        return self
+
+    def _get_quantizer(self) -> Any:
+        if self._quantizer is None:
+            raise RuntimeError(f"this {type(self).__name__} has no quantizer, so it cannot be written to")
+        return self._quantizer
+
     def _has(self, side: str) -> bool:
         return getattr(self, self._COPIES[side]["data"]) is not None
 
@@ -90,13 +154,15 @@ class QuantizedTensorStorage:
     def shape(self) -> torch.Size:
         if self._shape is not None:
             return torch.Size(self._shape)
+        if not self._is_built_in():
+            return self.dequantize().shape
         spec, shape = self._spec(), list(self._first_data().shape)
         shape[-1] *= 2 if spec.fmt == "e2m1" else 1
         return torch.Size(shape if self._has("row") or not spec.transposed else [*shape[1:], shape[0]])
 
     @property
     def device(self) -> torch.device:
-        return self._first_data().device
+        return (self._first_data() if self._is_built_in() else self.dequantize()).device
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -109,7 +175,7 @@ class QuantizedTensorStorage:
         return {self._KEYWORDS.get(name, name[1:]): getattr(self, name) for name in self._field_names()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
+        return separated({name: value for name, value in vars(self).items() if name != "_source"})
 
     def _viewed_as(self, view: Self) -> Self:
         view._source = self._source if self._source and self._source() is not None else weakref.ref(self)
@@ -177,33 +243,33 @@ class QuantizedTensorStorage:
         return list(tensors[len(names) :])
 
     def _overwrite(self, source: "QuantizedTensorStorage", keep: Tensor | None = None) -> None:
-        names = dict.fromkeys(name for side in self._sides() for name in self._COPIES[side].values())
+        sides = filter(source._has, self._sides())
+        names = dict.fromkeys(name for side in sides for name in self._COPIES[side].values())
         for name in names:
             old, new = getattr(self, name), getattr(source, name).view(getattr(self, name).shape)
             old.copy_(new if keep is None else torch.where(keep, old, new))
 
     def copy_from_storage(self, src: "QuantizedTensorStorage") -> None:
         """Overwrite the buffers with those of an object of the same format and shape."""
-        if src._spec() != self._spec() or src.shape != self.shape or not all(map(src._has, self._sides())):
-            found, needed = (f"{s._spec().label} {tuple(s.shape)} with copies {s._sides()}" for s in (src, self))
+        if not self._same_format(src) or src.shape != self.shape or not all(map(src._has, self._sides())):
+            found, needed = (f"{s._format()} {tuple(s.shape)} with copies {s._sides()}" for s in (src, self))
             raise ValueError(f"src is {found}; accepted: {needed}")
         self._overwrite(src)
 
     def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> Self:
         """Overwrite the buffers with the quantized values of `tensor`."""
-        if self._quantizer is None:
-            raise RuntimeError(f"this {type(self).__name__} has no quantizer, so it cannot be written to")
-        self._quantizer.update_quantized(tensor, self, noop_flag=noop_flag)
+        self._get_quantizer().update_quantized(tensor, self, noop_flag=noop_flag)
         return self
 
     @untraced
-    def _dequantized(self, dtype: torch.dtype) -> Tensor:
-        spec, side, shape = self._spec(), self._sides()[0], self.shape
-        arrays = {name: getattr(self, attribute) for name, attribute in self._COPIES[side].items()}
-        data = arrays["data"].view(torch.uint8)
+    def _dequantized(self, dtype: torch.dtype, side: str | None = None) -> Tensor:
+        if not self._is_built_in():
+            return self.dequantize().detach().to(dtype)
+        spec, side, shape = self._spec(), side or self._sides()[0], self.shape
+        arrays = self._arrays(side)
+        data, scale = arrays["data"].view(torch.uint8), arrays["scale"]
         arrays["data"] = data.reshape(matrix_shape(spec, data.shape, side))
         expected = public_arrays(spec, shape, side)["scale"]
-        scale = arrays["scale"].view(torch.uint8) if arrays["scale"].element_size() == 1 else arrays["scale"]
         if not spec.block:
             scale = scale.reshape(-1)
         elif scale.dim() == 2 and not spec.swizzled:  # the padding is optional
@@ -219,9 +285,17 @@ class QuantizedTensorStorage:
         # Detached, so as not to be a view, which autograd would forbid changing in place.
         return values[: math.prod(shape[:-1]), : shape[-1]].to(dtype).contiguous().view(shape).detach()
 
+    def _default_type(self) -> torch.dtype:
+        return self._fake_dtype or torch.float32
+
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values, from the row copy if there is one."""
-        return self._dequantized(dtype or self._fake_dtype or torch.float32)
+        self._require_format()
+        return self._dequantized(dtype or self._default_type())
+
+    def _require_format(self) -> None:
+        if not self._is_built_in():
+            raise NotImplementedError(f"{type(self).__name__} must override dequantize")
 
     def _reshaped(self, shape: Shape) -> dict[str, Any] | None:
         """The metadata of a view, or None if the blocks do not survive it."""

@@ -1,0 +1,5 @@
+"""The part of TE's binding layer that frameworks call."""
+
+from tek.pytorch.cpp_extensions.gemm import general_gemm
+
+__all__ = ["general_gemm"]

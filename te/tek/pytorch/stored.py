@@ -1,0 +1,87 @@
+"""GEMMs on weights that are stored quantized."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.casting import Caster, Form, Multiplies, Quantizers
+from tek.pytorch.mixed import Split, values
+from tek.pytorch.offload import mark_not_offload
+from tek.pytorch.runner import cached
+from tek.pytorch.tensor.base import QuantizedTensor
+from tek.pytorch.tensor.packed import packed, packed_spec, transposed
+from tek_kernels.spec import QuantSpec
+
+
+@cached
+def _alike(stored: QuantSpec, form: QuantSpec, device: torch.device) -> bool:
+    """A per-tensor copy carries its scale, so it does not matter how that was chosen."""
+    return (stored.fmt, stored.block) == (form.fmt, form.block) and (
+        not form.block or packed_spec(stored, device) == form
+    )
+
+
+def _holds(weight: QuantizedTensor, side: str, form: Form) -> bool:
+    """Whether the weight has this copy, as a caster of `form` would make it."""
+    part = weight._part(side)
+    if form is None or part is None or "scale" not in part._COPIES[side] or not part._is_built_in():
+        return False
+    return _alike(part._maker_spec(), form, weight.device)
+
+
+class _Dequantizing:
+    """A weight's caster, given the values of a weight in another format."""
+
+    def __init__(self, caster: Any, dtype: torch.dtype) -> None:
+        self._caster, self._dtype, self.restore = caster, dtype, caster.restore
+
+    def cast(self, x: Any, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
+        return self._caster.cast(x._dequantized(self._dtype), rows, cols, row, col, None)
+
+
+class _Stored:
+    """Stands in for the caster of a weight that holds its row copy.
+
+    A column copy that the weight lacks is made only when the input's gradient needs it, and then dropped. Until then
+    the row copy stands for it, so a `lazy` one also stands in for that GEMM.
+    """
+
+    def __init__(self, caster: Any, dgrad: Multiplies, weight: QuantizedTensor) -> None:
+        self._caster, self._dgrad, self.restore = caster, dgrad, caster.restore
+        self._columns = caster.col if isinstance(caster, Split) else caster
+        self._dtype, self.lazy = weight.dtype, not weight._has("col")
+
+    def cast(self, x: Any, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
+        forms = self._caster.forms
+        copies = [packed(x._part("row"), "row", forms[0])]
+        if col and self.lazy:
+            copies *= 2
+        elif col and _holds(x, "col", forms[1]):
+            copies.append(packed(x._part("col"), "col", forms[1]))
+        elif col:
+            copies += self._columns.cast(x._dequantized(x.dtype, x._sides()[-1]), rows, cols, False, True, None)
+        mark_not_offload(*copies)
+        return copies
+
+    def multiply(self, grad: Tensor, row_copy: Tensor, shape: tuple[int, ...], k: int, *options: Any) -> Tensor:
+        (row, col), size = self._caster.forms, (k, shape[-1])
+        if row == col and row.symmetric:
+            copy = transposed(row, row_copy, *size)
+        else:
+            matrix = values(row, "row", row_copy, *size, torch.float32 if col else self._dtype)
+            (copy,) = self._columns.cast(matrix, *size, False, True, None)
+        return self._dgrad.multiply(grad, copy, shape, k, *options)
+
+
+def for_weight(q: Quantizers, weight: QuantizedTensor, dtype: torch.dtype) -> Quantizers:
+    """Quantizers for `weight` itself: its bytes if `quantized_model_init` made it in their format, or its values."""
+    caster = getattr(q.weight, "_fresh", q.weight)  # stored bytes need no cache
+    primary = getattr(weight._quantizer, "_primary", False)
+    if not (primary and isinstance(caster, Caster | Split) and _holds(weight, "row", caster.forms[0])):
+        quantizes = any(getattr(caster, "forms", ()))
+        return q._replace(weight=_Dequantizing(q.weight, weight.dtype if quantizes else dtype))
+    if not weight.requires_grad and weight._has("col") and isinstance(weight, torch.nn.Parameter):
+        weight.update_usage(columnwise_usage=False)  # a frozen weight keeps one copy
+    stored = _Stored(caster, q.dgrad, weight)
+    return q._replace(weight=stored, dgrad=stored if stored.lazy else q.dgrad)

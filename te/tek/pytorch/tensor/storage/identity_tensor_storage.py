@@ -1,0 +1,5 @@
+"""`IdentityTensorStorage`, at TE's path."""
+
+from tek.pytorch.tensor.identity_tensor import IdentityTensorStorage
+
+__all__ = ["IdentityTensorStorage"]
