@@ -165,7 +165,7 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
         return type(tensor)(shape, dtype or tensor.dtype, requires_grad=requires_grad, **metadata)
 
     def _copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Self:
-        result = self.make_like(self, dtype=dtype, **self._moved(device))
+        result = self.make_like(self, dtype=dtype, **self._moved(dtype, device))
         if isinstance(self, torch.nn.Parameter):
             result._compact()
         return result

@@ -59,9 +59,9 @@ class HybridQuantizedTensorStorage(QuantizedTensorStorage):
         parts = {name[1:]: getattr(self, name) for name in self._array_names()}
         return self.get_metadata() | {name: None if part is None else change(part) for name, part in parts.items()}
 
-    def _moved(self, device: torch.device | None) -> dict[str, Any]:
+    def _moved(self, dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:
         quantizer = self._quantizer and self._quantizer._for_copy(device)
-        return self._mapped(lambda part: part._copied(device=device)) | {"quantizer": quantizer}
+        return self._mapped(lambda part: part._copied(dtype, device)) | {"quantizer": quantizer}
 
     def _compact(self) -> None:
         for part in self._parts():

@@ -36,6 +36,12 @@ class IdentityTensorStorage(QuantizedTensorStorage):
     def _dequantized(self, dtype: torch.dtype, side: str | None = None) -> Tensor:
         return self._first_data().to(dtype, copy=True)
 
+    def _moved(self, dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:
+        """The values take a new type too, unless their quantizer has fixed one."""
+        metadata = super()._moved(dtype, device)
+        fixed = getattr(self._quantizer, "dtype", None)
+        return metadata | {"hp_data": metadata["hp_data"].to(fixed or dtype)}
+
     def _default_type(self) -> torch.dtype:
         return self._fake_dtype or self._first_data().dtype
 

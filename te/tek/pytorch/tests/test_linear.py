@@ -335,8 +335,7 @@ def changed(recipe, **attributes):
         ({"recipe": changed(DelayedScaling(), margin=[1])}, ValueError, r"margin is \[1\]; accepted"),
         ({"recipe": changed(Float8CurrentScaling(), fp8_quant_fwd_inp=1)}, ValueError, "fp8_quant_fwd_inp is 1; acc"),
         ({"amax_reduction_group": [0, 1]}, TypeError, r"amax_reduction_group is \[0, 1\]; accepted"),
-        ({"calibrating": True}, NotImplementedError, "calibrating is True.*accepted: False"),
-        ({"_graph": True}, NotImplementedError, "_graph is True.*accepted: False"),
+        ({"calibrating": "yes"}, TypeError, "calibrating is 'yes'; accepted: True or False"),
     ],
 )
 def test_a_wrong_autocast_is_named_and_never_entered(device, options, error, message):

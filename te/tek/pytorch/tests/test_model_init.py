@@ -238,3 +238,41 @@ def test_scales_are_read_and_put_back(device):
     layer.adjust_amax_history_length(9)
     assert layer.fp8_meta["scaling_fwd"].amax_history.shape == (9, 6)
     assert_same(step(layer, delayed(), *batch(device, 1)), expected)
+
+
+@pytest.mark.parametrize(("saved", "loaded"), [("mxfp8", "mxfp8-2d"), ("nvfp4-1d", "nvfp4"), ("current", "block")])
+def test_a_checkpoint_in_another_format_is_quantized_again(device, saved, loaded):
+    recipe, source = KINDS[loaded](), build(KINDS[saved](), device, seed=1)
+    stored, ordinary = (build(recipe, device, enabled=flag) for flag in (True, False))
+    expected = None
+    for model, carry in ((ordinary, through_safetensors), (stored, through_safetensors), (stored, through_torch)):
+        model.load_state_dict(carry(source.state_dict()))
+        found = step(model, recipe, *batch(device))
+        assert_same(found, expected := expected or found)
+
+
+def test_fused_adam_gathers_small_steps_in_its_master(device, recipe):
+    layer = build(recipe, device)
+    start, optimizer = layer.weight.float(), te.optimizers.FusedAdam(layer.parameters(), 1e-4, master_weights=True)
+    for _ in range(3):
+        step(layer, recipe, *batch(device))
+        optimizer.step()
+    master = optimizer.state[layer.weight]["master_param"]
+    assert isinstance(layer.weight, te.QuantizedTensor)
+    assert (master - start).abs().median().item() == pytest.approx(3e-4, rel=0.05)  # the gradient barely changes
+    assert (layer.weight.float() - master).norm() < 2**-3 * master.norm()
+
+
+@pytest.mark.parametrize("kind", ["delayed", "mxfp8", "hybrid"])
+@pytest.mark.parametrize("way", ["compile", "checkpoint"])
+def test_compiled_and_recomputed_steps_equal_eager_ones(device, kind, way):
+    recipe = KINDS[kind]()
+    model, twin = (build(recipe, device, MODULES["LayerNormMLP"]) for _ in range(2))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    forward = compiled if way == "compile" else functools.partial(te.checkpoint, model, use_reentrant=False)
+    for index in range(3):
+        data = batch(device, index)
+        assert_same(results(model, inside(recipe, forward), *data), results(twin, inside(recipe, twin), *data))
+        for each in (model, twin):
+            torch.optim.SGD(each.parameters(), 0.003).step()

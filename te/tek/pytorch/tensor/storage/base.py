@@ -86,7 +86,9 @@ class QuantizedTensorStorage:
         return self._quantizer._spec() if self._quantizer and self._quantizer._has_spec() else self._spec()
 
     def _format(self) -> str:
-        return replace(self._spec(), transposed=True).label
+        """Names all that a reader of the bytes may rely on."""
+        spec, maker = self._spec(), self._maker_spec()
+        return replace(spec, transposed=True, square=maker.square, pow2=maker.pow2 and bool(spec.block)).label
 
     def _same_format(self, other: "QuantizedTensorStorage") -> bool:
         return self._is_built_in() and other._is_built_in() and self._format() == other._format()
@@ -116,14 +118,14 @@ class QuantizedTensorStorage:
             for name, view in pack.views(arrays["data"].new_zeros(pack.nbytes)).items():
                 setattr(self, self._COPIES[side][name], view.copy_(arrays[name]))
 
-    def _moved(self, device: torch.device | None) -> dict[str, Any]:
-        """The metadata of a copy, on `device` if one is given."""
-        metadata = self.get_metadata()
+    def _moved(self, dtype: torch.dtype | None, device: torch.device | None) -> dict[str, Any]:
+        """The metadata of a copy that reports `dtype` and is on `device`, where those are given."""
+        metadata = self.get_metadata() | ({"fake_dtype": dtype} if dtype else {})
         metadata |= {name: x.to(device, copy=True) for name, x in metadata.items() if isinstance(x, Tensor)}
         return metadata | {"quantizer": self._quantizer and self._quantizer._for_copy(device)}
 
     def _copied(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Self:
-        result = type(self)(**self._moved(device))
+        result = type(self)(**self._moved(dtype, device))
         result._shape = self._shape
         return result
 
@@ -251,7 +253,9 @@ class QuantizedTensorStorage:
 
     def copy_from_storage(self, src: "QuantizedTensorStorage") -> None:
         """Overwrite the buffers with those of an object of the same format and shape."""
-        if not self._same_format(src) or src.shape != self.shape or not all(map(src._has, self._sides())):
+        scaled = all("scale" in each._COPIES["row"] for each in (self, src))
+        alike = src._spec() == self._spec() if scaled else self._same_format(src)
+        if not alike or src.shape != self.shape or not all(map(src._has, self._sides())):
             found, needed = (f"{s._format()} {tuple(s.shape)} with copies {s._sides()}" for s in (src, self))
             raise ValueError(f"src is {found}; accepted: {needed}")
         self._overwrite(src)
