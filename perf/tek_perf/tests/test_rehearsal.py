@@ -14,6 +14,7 @@ import tek.pytorch  # noqa: E402
 from tek_kernels.plan import Array  # noqa: E402
 from tek_perf import casts, contest, device, peers, shapes, steps, summary  # noqa: E402
 from tek_perf.benchmarks import bench_attention, bench_casts, bench_kernels, bench_layers, bench_linear  # noqa: E402
+from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
 from tek_perf.on_pytorch import meter_for  # noqa: E402
 from tek_perf.steps import kernels, layers  # noqa: E402
 from tek_perf.tests.test_contest import Benchmark  # noqa: E402
@@ -27,6 +28,7 @@ CASES = [
     *((bench_layers.test_step, f"1b-{recipe}") for recipe in ("bf16", "delayed")),
     *((bench_attention.test_module, variant) for variant in bench_attention.VARIANTS),
     (bench_attention.test_triton_kernel,),
+    (bench_layers.test_graphed_step, "1b-delayed"),
     (bench_kernels.test_norm, "RMSNorm", "forward"),
     (bench_kernels.test_norm, "LayerNorm", "backward"),
     (bench_kernels.test_activation, "clamped_swiglu", "backward"),
@@ -36,6 +38,7 @@ CASES = [
     (bench_kernels.test_rope, "thd", "backward"),
     *((bench_kernels.test_cross_entropy, direction) for direction in ("forward", "backward", "both")),
     (bench_casts.test_quantize, "mx"),
+    (ops_mlp, "1b-delayed"),
     (bench_linear.test_pytorch, "current"),
     (bench_linear.test_host_time, "delayed"),
 ]

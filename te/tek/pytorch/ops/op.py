@@ -36,7 +36,7 @@ class FusibleOperation(Compilable, metaclass=abc.ABCMeta):
     def _start(self) -> None:
         if not self._started:
             self.pre_first_fuser_forward()
-            self._started = True
+            self._started = self.forwarded_at_least_once = True
 
     def pre_first_fuser_forward(self) -> None:
         """Called before the first forward pass."""
@@ -82,7 +82,7 @@ def _channel_index(what: str, index: Any, count: int, channel: Any) -> None:
 
 
 class BasicOperation(FusibleOperation, Quantizing):
-    """Override `op_forward` and `op_backward`; or with extra inputs or outputs, `fuser_forward` and `fuser_backward`."""
+    """Override `op_forward` and `op_backward`, or with extra tensors, `fuser_forward` and `fuser_backward`."""
 
     num_extra_inputs = 0
     num_extra_outputs = 0

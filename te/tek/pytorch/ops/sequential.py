@@ -37,7 +37,8 @@ class Sequential(Module):
         members: list[Any] = list(self._modules.values())
         groups: list[Any] = []
         for fusible, run in itertools.groupby(members, lambda module: isinstance(module, FusibleOperation)):
-            groups += [OperationFuser(list(run))] if fusible else run
+            modules = list(run)
+            groups += [OperationFuser(modules)] if fusible else modules
         self._members, self._module_groups = members, groups
 
     def _position(self, idx: Any) -> int:
