@@ -3,6 +3,7 @@
 Variables are read when tek is imported or a module is built, never in a step.
 """
 
+import logging
 import os
 import warnings
 from typing import NamedTuple
@@ -28,10 +29,10 @@ class Variable(NamedTuple):
 
 
 def _recipe(default: str, field: str) -> Variable:
-    return Variable(default, FRONTENDS, f"the default of {field}")
+    return Variable(default, FRONTENDS, f"the default of {field}", _FLAG if default == "0" else ())
 
 
-_MARGIN = Variable("0", (), "the norms' kernels do not occupy multiprocessors for long, so none is set aside")
+_MARGIN = Variable("0", (), "the norms set no multiprocessors aside for communication")
 
 VARIABLES = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": Variable("1", FRONTENDS, "0 leaves only kernels that repeat exactly", _FLAG),
@@ -73,6 +74,7 @@ _UNKNOWN = Variable("", (), "tek does not know it")
 #: These steered the compilation of TE itself, and containers leave them set.
 _BUILD = ("NVTE_BUILD_", "NVTE_CMAKE_", "NVTE_CUDA_", "NVTE_CCACHE_", "NVTE_USE_CCACHE", "NVTE_WITH_", "NVTE_PYTORCH_")
 _warned: set[str] = set()
+_log = logging.getLogger("tek.choices")
 
 
 def _warn_once(name: str, problem: str, category: type[Warning] = IgnoredVariableWarning) -> None:
@@ -95,7 +97,12 @@ def flag(name: str) -> bool:
 
 
 def check(frontend: str) -> None:
-    """Warn of each variable that is set and does nothing in this frontend."""
+    """Start any logging that is asked for, and warn of each variable that is set and does nothing in this frontend."""
+    if flag("NVTE_DEBUG") and (level := value("NVTE_DEBUG_LEVEL")) != "0" and not _log.handlers:
+        _log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("[%(levelname)s | tek] %(message)s"))
+        _log.setLevel(logging.INFO if level == "1" else logging.DEBUG)
+        _log.propagate = False
     for name in sorted(name for name in os.environ if name.startswith("NVTE_") and not name.startswith(_BUILD)):
         variable = VARIABLES.get(name, _UNKNOWN)
         given = value(name) if name in VARIABLES else os.environ[name]

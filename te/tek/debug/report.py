@@ -88,7 +88,7 @@ class Comparison:
         """A Matplotlib figure of the worst layers, which is also saved if `path` ends in .png, .svg or .pdf."""
         try:
             from matplotlib.figure import Figure
-            from matplotlib.ticker import FuncFormatter, NullFormatter
+            from matplotlib.ticker import PercentFormatter
         except ImportError as error:
             raise ImportError("plot needs Matplotlib, which is in the extra [debug]: pip install matplotlib") from error
         if path is not None and Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -103,10 +103,8 @@ class Comparison:
         names = [x.name + " (not finite)" * (not math.isfinite(sum(x.errors.values()))) for x in layers]
         axes.set_yticks(range(len(layers)), names, parse_math=False)
         axes.set(ylim=(len(layers) - 0.5, -0.5), xlabel=_TITLES[self.by], axisbelow=True)
-        if any(0 < error < math.inf for layer in layers for error in layer.errors.values()):
-            axes.set_xscale("log")
-        axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{100 * x:g}%"), minor_formatter=NullFormatter())
-        axes.grid(axis="x", which="both", color="0.9")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(axis="x", color="0.9")
         figure.legend(loc="outside upper center", ncols=min(3, len(self.output)), frameon=False)
         if path is not None:
             with replacing(Path(path)) as unfinished:
