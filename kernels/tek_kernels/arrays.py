@@ -42,6 +42,10 @@ class Arrays:
         """Reinterpret as another type of the same width."""
         return x.view(self.dtype(dtype))
 
+    def shared(self, name: str, amax: Tensor) -> Tensor:
+        """The amax to cast with, given this array's own. For a shard, it is the largest of all shards."""
+        return amax
+
     def div(self, a: Tensor, b: Tensor) -> Tensor:
         """The correctly rounded FP32 quotient of two arrays."""
         return a / b

@@ -16,6 +16,16 @@ BAND = 2048
 #: So that offsets within a few rows fit in 32 bits.
 MAX_SIDE = 2**24
 _OPERANDS = ("a_data", "b_data", "a_scale", "b_scale")
+#: The least tiles for each multiprocessor, and the least depth, at which enough of the activation runs beside a product
+#: to beat the library. The kernels that promote their sums have more to finish, in fewer registers.
+_LEAST = {"fast": (2, 0), "promoting": (8, 1024)}
+
+
+def is_faster(arch: int, programs: int, m: int, n: int, k: int, backward: bool, promoting: bool) -> bool:
+    """Whether the op can make a product [m, n] of depth k, and beats the library's GEMM followed by the activation."""
+    tiles, shallowest = _LEAST["promoting" if promoting else "fast"]
+    fits = arch == 90 and has_gluon() and n % (TILE if backward else 2 * TILE) == 0 and max(m, n) <= MAX_SIDE
+    return fits and m >= TILE and k >= shallowest and m * n >= tiles * programs * 2 * TILE**2
 
 
 def _sizes(options: GatedGemm, inputs: Mapping[str, Array]) -> dict[str, int]:

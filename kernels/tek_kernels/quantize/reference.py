@@ -113,7 +113,7 @@ def quantize(
     if spec.scaling == "delayed":
         result["amax"] = xp.amax(xp.concatenate([amax, measure(xp, options, x)["amax"]]), (0,))
     elif spec.measured and amax is None:
-        measured = measure(xp, options, x)
+        measured = {name: xp.shared(name, own) for name, own in measure(xp, options, x).items()}
         amax, amax_t = measured["amax"], measured.get("amax_t")
     if spec.scaling == "current":
         scale = scale_from_amax(xp, spec, amax)

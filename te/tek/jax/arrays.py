@@ -1,5 +1,6 @@
 """The array namespace of the references, on jax.numpy, with XLA kept from changing any rounding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,6 +58,16 @@ class JaxArrays(Arrays):
         subnormal = self.bitcast(self.bitcast(size, "float32") + anchor, "int32") & 0xFF
         codes = jnp.where(size < (128 - element.bias) << 23, subnormal, normal) | ((bits >> 24) & 0x80)
         return jnp.where(jnp.isnan(x), FP8_NAN, codes).astype("uint8")
+
+
+class Sharing(JaxArrays):
+    """For a reference that runs on one shard of its arrays."""
+
+    def __init__(self, share: Callable[[str, Tensor], Tensor]) -> None:
+        self._share = share
+
+    def shared(self, name: str, amax: Tensor) -> Tensor:
+        return self._share(name, amax)
 
 
 JAX = JaxArrays()

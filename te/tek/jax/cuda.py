@@ -1,7 +1,7 @@
 """Launch a plan's compiled kernels from XLA."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,14 @@ def architecture(index: int = 0) -> int:
     if not 0 <= index < len(devices):
         raise ValueError(f"gpu_id is {index}; accepted: 0 to {len(devices) - 1}")
     return int(devices[index].compute_capability.replace(".", ""))
+
+
+def multiprocessors() -> int:
+    """Those of this process's first GPU. When lowering for an absent one, an H100's."""
+    try:
+        return jax.local_devices(backend="cuda")[0].core_count
+    except RuntimeError:
+        return 132
 
 
 def why_no_launch(plan: Plan, arch: int) -> str:
@@ -54,8 +62,10 @@ def _descriptor(launch: Launch, binary: Binary, arch: int, cleared: Mapping[str,
     return zlib.compress(call.to_proto(binary.name, b""))
 
 
-def launch_plan(plan: Plan, arch: int, inputs: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    """Every array of the plan after its launches, one custom call each.
+def launch_plan(
+    plan: Plan, arch: int, inputs: Mapping[str, jax.Array], share: Callable[[str, jax.Array], jax.Array] | None = None
+) -> dict[str, jax.Array]:
+    """Every array of the plan after its launches, one custom call each. An amax that one finds goes through `share`.
 
     The handler gives the call's operands, then its results, to the kernel's pointers in order. So the results start
     with the arrays that the launch creates; those that alias an operand come last, and reach no pointer.
@@ -84,4 +94,7 @@ def launch_plan(plan: Plan, arch: int, inputs: Mapping[str, jax.Array]) -> dict[
         with jax.named_scope(binary.name):
             values.update(zip(results, call(*arguments, opaque=descriptor), strict=True))
         values.pop(DESCRIPTORS, None)
+        for name in ("amax", "amax_t"):
+            if share and name in launch.updates and name in plan.scratch:
+                values[name] = share(name, values[name])
     return {name: jnp.zeros(*array) for name, array in plan.outputs.items() if name not in values} | values

@@ -1,7 +1,6 @@
 """A differentiable quantized contraction over any dimensions, plus a bias."""
 
 import functools
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
+from tek.jax import chain, custom
 from tek.jax.cpp_extensions import CollectiveOpSet, noop_collective_op_set
-from tek.jax.linear import linear
-from tek.jax.quantize.quantizer import Quantizer, QuantizerSet, noop_quantizer_set
+from tek.jax.linear import Layer, dtypes_of, fold, sharing
+from tek.jax.placement import on_any_mesh, product_spec, spec_of
+from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.reuse import for_one_use
 from tek.jax.quantize.tensor import LogicalAxes
-from tek.jax.sharding import axis_names, with_sharding_constraint_by_logical_axes
+from tek.jax.sharding import with_sharding_constraint_by_logical_axes
 from tek_kernels.formats import FLOAT_MAX
 
 Dims = tuple[int, ...]
@@ -52,62 +52,55 @@ def _summed_axes(x: jax.Array, kernel: jax.Array, contracting_dims: Any) -> tupl
     return x_axes, kernel_axes
 
 
-def _check_quantized(quantizers: QuantizerSet, **arrays: jax.Array | None) -> None:
-    members: tuple[Any, ...] = quantizers.x, quantizers.kernel, quantizers.dgrad
-    if not all(isinstance(member, Quantizer) for member in members):
-        raise TypeError(
-            f"quantizer_set holds {[type(m).__name__ for m in members]}; accepted: three quantizers, or none"
-        )
-    x, kernel, grad = specs = [member.spec for member in members]
-    if len({spec.block for spec in specs}) > 1 or x.hadamard != grad.hadamard or kernel.hadamard:
-        raise ValueError(
-            f"quantizer_set holds {', '.join(spec.label for spec in specs)}; accepted: one size of block, "
-            "with the Hadamard transform on x and dgrad together or on none"
-        )
-    overrides = (None,) if "delayed" in {s.scaling for s in specs} else (None, "high_precision", "dequantized")
-    if quantizers.backward_override not in overrides:
-        raise ValueError(f"backward_override is {quantizers.backward_override!r}; accepted here: {overrides}")
+def check_floats(**arrays: Any) -> None:
     for name, array in arrays.items():
         if array is not None and str(array.dtype) not in FLOAT_MAX:
             raise TypeError(f"{name} has type {array.dtype}; accepted: {', '.join(FLOAT_MAX)}")
 
 
-def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, quantizers: QuantizerSet) -> Any:
-    """Fold both operands into matrices. Summed axes at the end of x, and at either end of the kernel, move nothing."""
+def checked_quantizers(quantizers: QuantizerSet, **arrays: Any) -> QuantizerSet:
+    """The set for one use on these operands: `noop_quantizer_set` itself if it quantizes nothing."""
+    if not isinstance(quantizers, QuantizerSet):
+        raise TypeError(f"quantizer_set is {quantizers!r}; accepted: a QuantizerSet")
+    members = quantizers.x, quantizers.kernel, quantizers.dgrad
+    if all(member is None for member in members):
+        return noop_quantizer_set
+    if not (quantizers.custom or all(isinstance(member, Quantizer) for member in members)):
+        raise TypeError(
+            f"quantizer_set holds {[type(m).__name__ for m in members]}; accepted: three quantizers, or none"
+        )
+    if not (quantizers.custom or quantizers.is_uniform):
+        raise ValueError(
+            f"quantizer_set holds {', '.join(member.spec.label for member in members)}; accepted: one size of block, "
+            "with the Hadamard transform on x and dgrad together or on none"
+        )
+    delayed = any(isinstance(member, DelayedScaleQuantizer) for member in members)
+    overrides = (None,) if delayed else (None, "high_precision", "dequantized")
+    if quantizers.backward_override not in overrides:
+        raise ValueError(f"backward_override is {quantizers.backward_override!r}; accepted here: {overrides}")
+    check_floats(**arrays)
+    return for_one_use(quantizers)
 
-    def matrix(array: jax.Array, rows: Dims, cols: Dims) -> jax.Array:
-        return array.transpose(rows + cols).reshape([math.prod(_pick(array.shape, axes)) for axes in (rows, cols)])
 
+def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, q: QuantizerSet) -> Any:
+    """Summed axes at the end of x, and at either end of the kernel, move nothing."""
     x_free, kernel_free = _others(summed[0], x.ndim), _others(summed[1], kernel.ndim)
     transposed = kernel_free + summed[1] == tuple(range(kernel.ndim))
-    weights = matrix(kernel, kernel_free, summed[1]) if transposed else matrix(kernel, summed[1], kernel_free)
-    y = linear(
-        matrix(x, x_free, summed[0]), weights, None if bias is None else bias.reshape(-1), quantizers, transposed
-    )
-    return y.reshape(_pick(x.shape, x_free) + _pick(kernel.shape, kernel_free))
+    rows, cols = _pick(x.shape, x_free), _pick(kernel.shape, kernel_free)
+    m, n = fold(rows, (q.x, q.dgrad)), fold(cols, (q.kernel, q.dgrad))
+    k = fold(_pick(x.shape, summed[0]), (q.x, q.kernel))
+    axes = sharing(x), sharing(kernel), sharing(x, kernel, bias, q)
+    layer = Layer(m, k, n, dtypes_of(x, kernel, bias), axes, transposed)
+    x, bias = x.transpose(x_free + summed[0]).reshape(m + k), None if bias is None else bias.reshape(n)
+    kernel = kernel.reshape(n + k) if transposed else kernel.transpose(summed[1] + kernel_free).reshape(k + n)
+    if q.backward_override or not q.is_uniform:
+        return custom.linear(layer, x, kernel, bias, q).reshape(rows + cols)
+    return chain.apply(chain.Chain(layer), {"x": x, "kernel": kernel, "bias": bias}, (q,))["y"].reshape(rows + cols)
 
 
 def _plain(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, _: QuantizerSet) -> jax.Array:
     y = lax.dot_general(x, kernel.astype(x.dtype), (summed, ((), ())))
     return y if bias is None else y + lax.expand_dims(bias.astype(y.dtype), range(y.ndim - bias.ndim))
-
-
-def _on_any_mesh(function: Any, summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, *rest: Any) -> jax.Array:
-    """On explicit mesh axes, leave the inside to XLA and give the result the shardings of the free dimensions."""
-    function = functools.partial(function, summed)
-    left, right = jax.typeof(x).sharding, jax.typeof(kernel).sharding
-    mesh = right.mesh if left.mesh.empty else left.mesh
-    if not mesh.explicit_axes:
-        return function(x, kernel, *rest)
-    rows = _pick(tuple(left.spec), _others(summed[0], x.ndim))
-    taken = axis_names(*rows)
-    cols = [
-        tuple(name for name in axis_names(entry) if name not in taken) or None
-        for entry in _pick(tuple(right.spec), _others(summed[1], kernel.ndim))
-    ]
-    result = NamedSharding(mesh, PartitionSpec(*rows, *cols))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(x, kernel, *rest)
 
 
 def dense(
@@ -128,12 +121,8 @@ def dense(
     state. The `*_axes` are logical names, for sharding constraints. `transpose_batch_sequence` and `collective_op_set`
     are hints about communication, which XLA plans itself.
     """
-    for name, value, kind in (
-        ("quantizer_set", quantizer_set, QuantizerSet),
-        ("collective_op_set", collective_op_set, CollectiveOpSet),
-    ):
-        if not isinstance(value, kind):
-            raise TypeError(f"{name} is {value!r}; accepted: a {kind.__name__}")
+    if not isinstance(collective_op_set, CollectiveOpSet):
+        raise TypeError(f"collective_op_set is {collective_op_set!r}; accepted: a CollectiveOpSet")
     x = with_sharding_constraint_by_logical_axes(jnp.asarray(x), input_axes)
     kernel = with_sharding_constraint_by_logical_axes(jnp.asarray(kernel), kernel_axes)
     summed = _summed_axes(x, kernel, contracting_dims)
@@ -141,11 +130,10 @@ def dense(
         bias, features = jnp.asarray(bias), _pick(kernel.shape, _others(summed[1], kernel.ndim))
         if bias.shape != features:
             raise ValueError(f"bias has shape {bias.shape}; accepted: {features}")
-    quantized = any(member is not None for member in (quantizer_set.x, quantizer_set.kernel, quantizer_set.dgrad))
-    if quantized:
-        _check_quantized(quantizer_set, x=x, kernel=kernel, bias=bias)
-        quantizer_set = for_one_use(quantizer_set)
-    elif not jnp.issubdtype(x.dtype, jnp.floating):
+    quantizer_set = checked_quantizers(quantizer_set, x=x, kernel=kernel, bias=bias)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x has type {x.dtype}; accepted: a floating-point type")
-    y = _on_any_mesh(_contract if quantized else _plain, summed, x, kernel, bias, quantizer_set)
+    function = functools.partial(_plain if quantizer_set is noop_quantizer_set else _contract, summed)
+    rows, cols = (_pick(spec_of(a), _others(axes, a.ndim)) for a, axes in zip((x, kernel), summed, strict=True))
+    y = on_any_mesh(function, product_spec(rows, cols, gathering=True), x, kernel, bias, quantizer_set)
     return with_sharding_constraint_by_logical_axes(y, output_axes)

@@ -1,156 +1,92 @@
-"""The three GEMMs of a quantized linear layer on matrices, and its custom gradient."""
+"""The three GEMMs of a quantized linear layer, as steps that the custom gradients compose."""
 
-import functools
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.interpreters.ad import Zero, instantiate_zeros
 
 from tek.jax import manual
 from tek.jax.gemm import Copy, Gemm, copy_of, matmul
-from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet
-from tek.jax.runner import run
+from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, Source
+from tek.jax.rules import MAX_FACTORS, Shape, is_whole
+from tek.jax.runner import Results
 from tek.jax.sharding import axis_names, global_mesh_resource
-from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 
 
-class _Layer(NamedTuple):
-    """What the backward pass must know of operands that it does not keep."""
-
-    m: int
-    k: int
-    n: int
-    dtypes: tuple[str, str, str]  # of x, the kernel and the bias ("" if there is none)
-    sides: tuple[str, str]  # the kernel's copies whose blocks run along K, and along N
-    axes: tuple[tuple[str, ...], ...]  # the manual mesh axes that share the amax of x, the kernel and the gradient
+def fold(shape: Shape, quantizers: Iterable[Any]) -> Shape:
+    """Dimensions that make one side of a matrix. They stay apart, so that a mesh can divide each, if copies allow."""
+    specs = [quantizer.spec for quantizer in quantizers if isinstance(quantizer, Quantizer)]
+    return shape if 0 < len(shape) <= MAX_FACTORS and all(is_whole(shape, s) for s in specs) else (math.prod(shape),)
 
 
-def linear(x: jax.Array, kernel: jax.Array, bias: Any, quantizers: QuantizerSet, transposed: bool) -> jax.Array:
-    """x[M, K] · kernel[K, N] + bias[N], in the type of x. A `transposed` kernel is [N, K]."""
+def sharing(*trees: Any) -> tuple[str, ...]:
+    """The manual mesh axes whose shards share the amax of a tensor that is computed from these."""
     stages = set(axis_names(global_mesh_resource().pp_resource))
-    everywhere, untracked = manual.varying(x, kernel, bias, quantizers), manual.untracked()
-    spread = manual.varying(x), manual.varying(kernel), everywhere
-    layer = _Layer(
-        m=x.shape[0],
-        k=x.shape[1],
-        n=kernel.shape[0 if transposed else 1],
-        dtypes=(str(x.dtype), str(kernel.dtype), "" if bias is None else str(bias.dtype)),
-        sides=("row", "col") if transposed else ("col", "row"),
-        axes=tuple(tuple(sorted((axes | untracked) - stages)) for axes in spread),
-    )
-    return _linear(layer, *manual.vary((x, kernel, bias), everywhere), quantizers)
+    return tuple(sorted((manual.varying(*trees) | manual.untracked()) - stages))
 
 
-def _cast(quantizer: Quantizer, x: jax.Array, sides: tuple[str, ...], axes: tuple[str, ...], dbias: str = "") -> Any:
-    results = quantizer._cast(x, "row" in sides, "col" in sides, dbias, axes)
-    return results if quantizer.checkpoint_name is None else checkpoint_name(results, quantizer.checkpoint_name)
+class Layer(NamedTuple):
+    """y[M, N] = x[M, K] · kernel[K, N] + bias[N]: what the backward pass must know of operands that it drops."""
+
+    m: Shape
+    k: Shape
+    n: Shape
+    dtypes: tuple[str, str, str]  # of x, the kernel and the bias ("" if there is none)
+    axes: tuple[tuple[str, ...], ...]  # `sharing` of x, the kernel and the gradient
+    transposed: bool = False  # the kernel is [N, K]
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """The kernel's copies whose blocks run along K, and along N."""
+        return ("row", "col") if self.transposed else ("col", "row")
+
+    def cast_input(self, q: QuantizerSet, x: jax.Array | Source, wgrad: bool, plain: bool = False) -> Results:
+        return q.x._copies(x, len(self.m), ("row", "col") if wgrad else ("row",), self.axes[0], plain=plain)
+
+    def cast_kernel(self, q: QuantizerSet, kernel: jax.Array, dgrad: bool) -> Results:
+        lead = len(self.n if self.transposed else self.k)
+        return q.kernel._copies(kernel, lead, self.sides if dgrad else self.sides[:1], self.axes[1])
+
+    def cast_gradient(self, q: QuantizerSet, grad: jax.Array | Source, dgrad: bool, wgrad: bool) -> Results:
+        sides = ("row",) * (dgrad or not wgrad) + ("col",) * wgrad
+        return q.dgrad._copies(grad, len(self.m), sides, self.axes[2], dbias=self.dtypes[2])
+
+    def operands(self, x: Results, kernel: Results) -> tuple[Copy, Copy]:
+        return copy_of(x, "row"), copy_of(kernel, self.sides[0])
+
+    def kept(self, x: Results, kernel: Results) -> tuple[Copy, Copy, tuple[Any, Any]]:
+        """For the backward pass: the copies that it reads, empty if a gradient is not wanted, and the amaxes."""
+        return copy_of(x, "col"), copy_of(kernel, self.sides[1]), (x.get("amax"), kernel.get("amax"))
+
+    def multiply(self, q: QuantizerSet, x: Results, kernel: Results, bias: Any, addend: Any = None) -> jax.Array:
+        gemm = Gemm(q.x.spec, q.kernel.spec, jnp.dtype(self.dtypes[0]), q.fast[0])
+        return matmul(gemm, *self.operands(x, kernel), self.m + self.n, bias, addend)
+
+    def input_gradient(self, q: QuantizerSet, grad: Results, kernel: Copy, addend: Any = None) -> jax.Array:
+        gemm = Gemm(q.dgrad.spec, q.kernel.spec, jnp.dtype(self.dtypes[0]), q.fast[1])
+        return matmul(gemm, copy_of(grad, "row"), kernel, self.m + self.k, None, addend)
+
+    def kernel_gradient(self, q: QuantizerSet, grad: Results, x: Copy) -> jax.Array:
+        """The order of the operands gives the kernel's own orientation, with no transpose."""
+        pair = [(q.x.spec, x, self.k), (q.dgrad.spec, copy_of(grad, "col"), self.n)]
+        (a_spec, a, rows), (b_spec, b, cols) = pair[::-1] if self.transposed else pair
+        return matmul(Gemm(a_spec, b_spec, jnp.dtype(self.dtypes[1]), q.fast[2]), a, b, rows + cols)
 
 
-def _forward(layer: _Layer, x: Any, kernel: Any, bias: Any, q: Any, dgrad: bool, wgrad: bool) -> tuple[jax.Array, Any]:
-    """The output, and what the gradients that are wanted will read: x for `wgrad`, and the kernel for `dgrad`."""
-    along_k, along_n = layer.sides
-    quantized = q.backward_override is None
-    x_cast = _cast(q.x, x, ("row", "col") if wgrad and quantized else ("row",), layer.axes[0])
-    kernel_cast = _cast(q.kernel, kernel, layer.sides if dgrad and quantized else (along_k,), layer.axes[1])
-    operands = copy_of(x_cast, "row"), copy_of(kernel_cast, along_k)
-    y = matmul(Gemm(q.x.spec, q.kernel.spec, x.dtype, q.fast[0]), *operands, (layer.m, layer.n), bias)
-    kept_x, kept_kernel = {
-        None: (copy_of(x_cast, "col"), copy_of(kernel_cast, along_n)),
-        "dequantized": operands,
-        "high_precision": (x, kernel),
-    }[q.backward_override]
-    amaxes = x_cast.get("amax"), kernel_cast.get("amax")
-    return y, (kept_x if wgrad else None, kept_kernel if dgrad else None, amaxes, q)
+def dtypes_of(*arrays: Any) -> Any:
+    return tuple("" if x is None else str(x.dtype) for x in arrays)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _linear(layer: _Layer, x: jax.Array, kernel: jax.Array, bias: Any, quantizers: QuantizerSet) -> jax.Array:
-    return _forward(layer, x, kernel, bias, quantizers, dgrad=False, wgrad=False)[0]
-
-
-@jax.custom_jvp
-def _first_order(x: jax.Array) -> jax.Array:
-    """Marks what the rules cast. A cast's derivative is zero, so a second derivative would be silently wrong."""
-    return x
-
-
-@_first_order.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError("a quantized dense is differentiated twice; accepted: first derivatives, in reverse mode")
-
-
-def _forward_rule(layer: _Layer, x: Any, kernel: Any, bias: Any, quantizers: Any) -> tuple[jax.Array, Any]:
-    bias, q = custom_vjp_primal_tree_values((bias, quantizers))
-    # A `custom_jvp` fails on a NumPy array that `vmap` has wrapped. The copy, which compiles to nothing, unwraps it.
-    left, right = (jnp.copy(a.value) if isinstance(a.value, jax.core.Tracer) else a.value for a in (x, kernel))
-    return _forward(layer, _first_order(left), _first_order(right), bias, q, x.perturbed, kernel.perturbed)
-
-
-def _quantized_backward(layer: _Layer, x: Copy | None, kernel: Copy | None, q: Any, grad: jax.Array) -> tuple[Any, ...]:
-    m, k, n = layer[:3]
-    sides = ("row",) * (kernel is not None) + ("col",) * (x is not None)
-    cast = _cast(q.dgrad, grad, sides or ("row",), layer.axes[2], dbias=layer.dtypes[2])
-    dx = dkernel = None
-    if kernel is not None:
-        gemm = Gemm(q.dgrad.spec, q.kernel.spec, jnp.dtype(layer.dtypes[0]), q.fast[1])
-        dx = matmul(gemm, copy_of(cast, "row"), kernel, (m, k))
-    if x is not None:
-        # The order of the operands gives the kernel's own orientation, with no transpose.
-        pair = [(q.x.spec, x, k), (q.dgrad.spec, copy_of(cast, "col"), n)]
-        (a_spec, a, rows), (b_spec, b, cols) = pair if layer.sides[0] == "col" else pair[::-1]
-        dkernel = matmul(Gemm(a_spec, b_spec, jnp.dtype(layer.dtypes[1]), q.fast[2]), a, b, (rows, cols))
-    return dx, dkernel, cast.get("dbias"), cast.get("amax")
-
-
-def _plain_backward(layer: _Layer, x: Any, kernel: Any, q: Any, grad: jax.Array) -> tuple[Any, ...]:
-    """The gradients under `backward_override`, where nothing more is quantized."""
-    x_dtype, kernel_dtype, bias_dtype = layer.dtypes
-    transposed = layer.sides[0] == "row"
-
-    def values(quantizer: Quantizer, copy: Copy, rows: int) -> jax.Array:
-        return run(DEQUANTIZE, Dequantize(quantizer.spec, x_dtype), **copy)["values"][:rows, : layer.k]
-
-    def product(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
-        precision = lax.Precision.HIGHEST if x_dtype == "float32" else None
-        wide = jnp.promote_types(x_dtype, dtype)
-        return jnp.dot(a, b, precision=precision, preferred_element_type=wide).astype(dtype)
-
-    dx = dkernel = None
-    if kernel is not None:
-        if q.backward_override == "dequantized":
-            weight = values(q.kernel, kernel, layer.n)
-        else:
-            weight = (kernel if transposed else kernel.T).astype(x_dtype)
-        dx = product(grad, weight, x_dtype)
-    if x is not None:
-        x = values(q.x, x, layer.m) if q.backward_override == "dequantized" else x
-        dkernel = product(grad.T, x, kernel_dtype) if transposed else product(x.T, grad, kernel_dtype)
-    return dx, dkernel, grad.sum(0, jnp.float32).astype(bias_dtype) if bias_dtype else None, None
-
-
-def _backward_rule(layer: _Layer, residuals: Any, grad: Any) -> tuple[Any, ...]:
-    x, kernel, amaxes, q = residuals
-    if isinstance(grad, SymbolicZero):
-        grad = instantiate_zeros(Zero(grad.aval))
-    backward = _quantized_backward if q.backward_override is None else _plain_backward
-    dx, dkernel, dbias, grad_amax = backward(layer, x, kernel, q, _first_order(grad))
-    # The state advances here, not in the forward pass, so that recomputing that pass cannot advance it twice.
-    after = {
-        name: quantizer._advanced(amax) if isinstance(quantizer, DelayedScaleQuantizer) else _no_gradient(quantizer)
-        for name, quantizer, amax in zip(
-            ("x", "kernel", "dgrad"), (q.x, q.kernel, q.dgrad), (*amaxes, grad_amax), strict=True
-        )
-    }
-    return dx, dkernel, dbias, replace(q, **after)
-
-
-def _no_gradient(quantizer: Quantizer) -> Any:
+def next_state(quantizer: Any, amax: Any) -> Any:
+    """A quantizer's "gradient". It is made in the backward pass, so that recomputing cannot advance a state twice."""
+    if isinstance(quantizer, DelayedScaleQuantizer):
+        return quantizer._advanced(amax)
     return jax.tree.map(lambda _: None, quantizer)
 
 
-_linear.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+def next_states(q: QuantizerSet, *amaxes: Any) -> QuantizerSet:
+    x, kernel, dgrad = (next_state(*pair) for pair in zip((q.x, q.kernel, q.dgrad), amaxes, strict=True))
+    return replace(q, x=x, kernel=kernel, dgrad=dgrad)

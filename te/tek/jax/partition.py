@@ -1,12 +1,11 @@
-"""How casts divide over a mesh under `jit`: each shard casts its own part of the matrix.
+"""How an op divides over a mesh under `jit`: each shard runs it on its own part, by the op's rule.
 
-A dimension stays divided when each shard's part is whole blocks, with no padding of its own. Otherwise XLA gathers
-that dimension first, as it gathers the inputs of any op that has no rule here.
+A factor stays divided when each shard's part is whole blocks. Otherwise XLA gathers it first, as it gathers the inputs
+of an op that has no rule. Only amaxes and the gradients of parameters cross between shards.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,171 +14,148 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tek.jax import manual
+from tek.jax import manual, rules
+from tek.jax.arrays import JAX
 from tek.jax.primitive import without_mesh
-from tek.jax.sharding import axis_names
+from tek.jax.sharding import axis_names, get_padded_spec
+from tek_kernels import host
 from tek_kernels.dequantize import DEQUANTIZE
-from tek_kernels.layout import is_flipped
+from tek_kernels.layout import scale_array
+from tek_kernels.norm import NORM_GRADIENT
 from tek_kernels.plan import Array, Op, Plan
-from tek_kernels.quantize import AMAX, QUANTIZE
-from tek_kernels.spec import QuantSpec
 
-Run = Callable[..., dict[str, jax.Array]]
-#: For the matrix's rows ("m") and columns ("k"), the mesh axes that divide them.
+Results = dict[str, jax.Array]
+#: Gives the amax to cast with, from its name and a shard's own.
+Share = Callable[[str, jax.Array], jax.Array]
+Run = Callable[[Op, Any, Results, Share | None], Results]
+#: For each divided factor, its mesh axes.
 Division = dict[str, tuple[str, ...]]
+
+_SUMS = ("dbias", "dgamma", "dbeta")
 
 
 def results_of(plan: Plan) -> dict[str, Array]:
     return {name: plan.arrays[name] for name in sorted((*plan.outputs, *plan.updated))}
 
 
-def can_divide(op: Op, options: Any) -> bool:
-    return op in (AMAX, QUANTIZE, DEQUANTIZE) and not options.spec.swizzled
+class Problem:
+    """An op on operands of given types, whose rows are their first `lead` dimensions. With 0, they are the plan's."""
 
+    def __init__(self, op: Op, options: Any, lead: int, operands: Mapping[str, Any]) -> None:
+        self.op, self.options, self.inputs = op, options, host.describe(operands)
+        plain = None if lead else op.plan(options, self.inputs, 0)  # which refuses a bad shape, before a rule meets it
+        self.rule = rule = rules.rule_of(op, options, {name: x.shape for name, x in self.inputs.items()}, lead or 1)
+        flat = {name: Array(rule.flat(name, x.shape), x.dtype) for name, x in self.inputs.items()}
+        self.plan = plain or op.plan(options, flat, 0)
+        self.results = {name: rule.spread(name, array) for name, array in results_of(self.plan).items()}
+        self.arrays = self.inputs | self.results
+        self.units = rules.units(rule, self.arrays)
 
-def _copy_dims(spec: QuantSpec, dims: str, flipped: bool) -> dict[str, str]:
-    """For a copy whose blocks run along `dims[1]`."""
-    stored = dims[::-1] if flipped else dims
-    scale = "" if not spec.block else dims[::-1] if spec.scaling == "block" and not spec.square else stored
-    return {"data": stored, "scale": scale, "amax": dims[0] * spec.row_scaled}
+    def _factors(self, name: str) -> str:
+        return self.rule.factors(name, len(self.arrays[name].shape))
 
+    def _flatten(self, inputs: Results) -> Results:
+        return {name: x.reshape(self.rule.flat(name, x.shape)) for name, x in inputs.items()}
 
-def _dims(op: Op, options: Any) -> dict[str, str]:
-    """For each array, the dimension of the matrix that each of its own follows. The first array is the matrix."""
-    spec = options.spec
-    if op is DEQUANTIZE:
-        return {"values": "mk", **_copy_dims(spec, "km" if options.flipped else "mk", options.flipped)}
-    dims = {"x": "mk", "dbias": "k", "amax": "m" * spec.row_scaled, "amax_t": "k" * spec.row_scaled}
-    for side, order in (("row", "mk"), ("col", "km")):
-        dims |= {f"{side}_{name}": d for name, d in _copy_dims(spec, order, is_flipped(spec, side)).items()}
-    return dims
+    def whole(self, run: Run, inputs: Results, share: Share | None = None) -> Results:
+        results = run(self.op, self.options, self._flatten(inputs), share)
+        return {name: results[name].reshape(array.shape) for name, array in self.results.items()}
 
+    def division(self, types: Mapping[str, Any]) -> Division:
+        """What can be kept of the operands' shardings."""
+        division: Division = {}
+        for name in (name for name in self.rule.dims if name in types):
+            sharding, factors = types[name].sharding, self._factors(name)
+            for factor, entry in zip(
+                factors, get_padded_spec(getattr(sharding, "spec", ()), len(factors)), strict=True
+            ):
+                if factor in self.units and factor not in division:
+                    axes = tuple(axis for axis in axis_names(entry) if axis not in axis_names(*division.values()))
+                    while axes and self.units[factor] % math.prod(sharding.mesh.shape[axis] for axis in axes):
+                        axes = axes[:-1]
+                    division[factor] = axes
+        return {factor: axes for factor, axes in division.items() if axes}
 
-def _step(options: Any) -> int:
-    return 128 if options.spec.block else 16
+    def spec(self, name: str, division: Division) -> PartitionSpec:
+        return PartitionSpec(*map(division.get, self._factors(name)))
 
+    def _propagation(self) -> SdyShardingRule:
+        """Tell Shardy that the arrays share each factor's count of units."""
+        sizes: dict[str, int] = {}
+        alone: set[str] = set()
 
-def _part(array: Array, dims: str, counts: Mapping[str, int]) -> Array:
-    shape = tuple(size // counts.get(dim, 1) for size, dim in zip(array.shape, dims, strict=False))
-    return Array(shape or array.shape, array.dtype)
+        def factor(own: str, size: int, shared: str) -> Any:
+            if shared not in self.units:
+                return own
+            if size == self.units[shared]:
+                alone.add(shared)
+                return shared
+            sizes.update({shared: self.units[shared], own: size // self.units[shared]})
+            return CompoundFactor(shared, own)
 
+        def mapping(role: str, name: str) -> ArrayMapping:
+            dims = enumerate(zip(self.arrays[name].shape, self._factors(name), strict=True))
+            return ArrayMapping(*(factor(f"{role}_{name}_{axis}", *dim) for axis, dim in dims))
 
-def _division(op: Op, options: Any, plan: Plan, sharding: Any) -> Division:
-    """What can be kept of the sharding of x or `data`: the axes under which a shard's plan is a part of the whole."""
-    dims = _dims(op, options)
-    sizes = dict(zip("mk", plan.arrays[next(iter(dims))].shape, strict=True))
-    division: Division = {"m": (), "k": ()}
-    for dim, entry in zip("mk", getattr(sharding, "spec", ()), strict=False):
-        axes = axis_names(entry)
-        count = math.prod(sharding.mesh.shape[axis] for axis in axes)
-        if not sizes[dim] or sizes[dim] % (count * _step(options)):
-            continue
-        parts = {name: _part(array, dims.get(name, ""), {dim: count}) for name, array in plan.arrays.items()}
-        try:
-            local = op.plan(options, {name: parts[name] for name in plan.inputs}, 0)
-        except ValueError:  # the scales of a shard would need padding
-            continue
-        if all(parts[name] == array for name, array in local.outputs.items()):
-            division[dim] = axes
-    return division
+        operands = tuple(mapping("in", name) for name in sorted(self.inputs))
+        results = tuple(mapping("out", name) for name in self.results)
+        given: dict[str, Any] = {name: size for name, size in sizes.items() if name not in alone}
+        return SdyShardingRule(operands, results, **given)
 
+    def _origin(self, division: Division, counts: Mapping[str, int]) -> jax.Array:
+        """Where a shard would start if each lay in one piece, as it does when only a leading factor is divided."""
+        starts = []
+        for dim in self.rule.matrix:
+            axes = axis_names(*map(division.get, dim))
+            size = math.prod(self.rule.sizes[f] // counts.get(f, 1) for f in dim) if axes else 0
+            starts.append(lax.axis_index(axes) * size if axes else 0)
+        return jnp.array(starts, jnp.int32)
 
-def _specs(op: Op, options: Any, division: Division) -> dict[str, PartitionSpec]:
-    return {name: PartitionSpec(*(division[dim] or None for dim in dims)) for name, dims in _dims(op, options).items()}
+    def _on_shard(self, run: Run, division: Division, counts: Mapping[str, int], inputs: Results) -> Results:
+        def others(name: str) -> tuple[str, ...]:
+            own = "".join(self.rule.dims.get(name, ()))
+            return axis_names(*(axes for factor, axes in division.items() if factor not in own))
 
+        def share(name: str, amax: jax.Array) -> jax.Array:
+            return manual.largest(amax, others(name))
 
-def _matrix_input(op: Op) -> str:
-    return "data" if op is DEQUANTIZE else "x"
+        op, options, spec, inputs = self.op, self.options, self.rule.spec, self._flatten(inputs)
+        if "seed" in inputs and spec:
+            inputs["origin"] = inputs.get("origin", 0) + self._origin(division, counts)
+        if op is NORM_GRADIENT:
+            inputs["gamma"] = inputs["gamma"].astype(jnp.float32)
+        if op is DEQUANTIZE and spec and spec.block:  # a shard's scales have padding of their own
+            rows, cols = inputs["data"].shape
+            step = -1 if options.flipped else 1
+            shape = scale_array(spec, *(rows, cols * (1 + (spec.fmt == "e2m1")))[::step]).shape
+            inputs["scale"] = JAX.pad(inputs["scale"], *shape[::step])
+        found, results = run(op, rules.on_shard(op, options, counts), inputs, share), {}
+        for name, (shape, dtype) in self.results.items():
+            part = tuple(size // counts.get(factor, 1) for size, factor in zip(shape, self._factors(name), strict=True))
+            x = found[name][tuple(map(slice, self.rule.flat(name, part)))].reshape(part)
+            if name in _SUMS:
+                x = lax.psum(x, others(name)).astype(dtype)
+            results[name] = share(name, x) if name in ("amax", "amax_t") else x
+        return results
 
+    def divided(self, run: Run, inputs: Results) -> Results:
+        """`whole`, in a form that XLA's partitioner turns into one call on each shard."""
 
-def explicit_specs(op: Op, options: Any, plan: Plan, types: Mapping[str, Any]) -> dict[str, PartitionSpec]:
-    """The shardings of results on a mesh with explicit axes, where they are part of an array's type."""
-    if not can_divide(op, options) or not any(types[_matrix_input(op)].sharding.spec):
-        return {}
-    return _specs(op, options, _division(op, options, plan, types[_matrix_input(op)].sharding))
-
-
-def _propagation(op: Op, options: Any, plan: Plan) -> SdyShardingRule:
-    """Tell Shardy that the arrays share their counts of steps along the matrix's two dimensions."""
-    dims, step = _dims(op, options), _step(options)
-    shape = plan.arrays[next(iter(dims))].shape
-    counts = {dim: size // step for dim, size in zip("mk", shape, strict=True) if size > step and size % step == 0}
-    sizes: dict[str, int] = {}
-    whole: set[str] = set()
-
-    def factor(own: str, size: int, dim: str) -> Any:
-        if dim not in counts or size % counts[dim]:
-            return own
-        if size == counts[dim]:
-            whole.add(dim)
-            return dim
-        sizes.update({dim: counts[dim], own: size // counts[dim]})
-        return CompoundFactor(dim, own)
-
-    def mappings(role: str, names: list[str]) -> tuple[ArrayMapping, ...]:
-        return tuple(
-            ArrayMapping(
-                *(
-                    factor(f"{role}_{name}_{axis}", size, dims.get(name, "")[axis : axis + 1])
-                    for axis, size in enumerate(plan.arrays[name].shape)
-                )
+        def partition(mesh: Any, shapes: tuple[dict[str, Any]], _: Any) -> tuple[Any, ...]:
+            division, meshes = self.division(shapes[0]), [x.sharding.mesh for x in shapes[0].values()]
+            counts = {f: math.prod(meshes[0].shape[axis] for axis in axes) for f, axes in division.items()}
+            operands, results = (
+                {name: NamedSharding(meshes[0], self.spec(name, division)) for name in names}
+                for names in (self.inputs, self.results)
             )
-            for name in names
+            return mesh, without_mesh(lambda local: self._on_shard(run, division, counts, local)), results, (operands,)
+
+        # `custom_partitioning` refuses array constants, such as the Hadamard transform's signs. `jit` hides them.
+        whole = jax.jit(lambda arrays: self.whole(run, arrays))
+        call: Any = custom_partitioning(lambda arrays: whole(arrays))
+        call.def_partition(
+            partition,
+            infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+            sharding_rule=self._propagation(),
         )
-
-    operands, results = mappings("in", sorted(plan.inputs)), mappings("out", list(results_of(plan)))
-    given: dict[str, Any] = {name: size for name, size in sizes.items() if name not in whole}
-    return SdyShardingRule(operands, results, **given)
-
-
-def _on_shard(run: Run, op: Op, options: Any, division: Division, inputs: dict[str, Any]) -> dict[str, jax.Array]:
-    """One shard's part. Only amaxes and the bias gradient cross between shards."""
-    if op is DEQUANTIZE:
-        return run(op, options, **inputs)
-    spec, x, dims = options.spec, inputs["x"], _dims(op, options)
-
-    def shared(name: str, amax: jax.Array) -> jax.Array:
-        return manual.largest(amax, [axis for dim in "mk" if dim not in dims[name] for axis in division[dim]])
-
-    if op is AMAX or (spec.measured and "amax" not in inputs):
-        amaxes = {name: shared(name, amax) for name, amax in run(AMAX, options, x=x).items()}
-        if op is AMAX:
-            return amaxes
-        inputs = inputs | amaxes
-    if spec.stochastic:
-        starts = [lax.axis_index(division[d]) * n if division[d] else 0 for d, n in zip("mk", x.shape, strict=True)]
-        inputs = inputs | {"origin": inputs.get("origin", 0) + jnp.array(starts, jnp.int32)}
-    results = run(op, replace(options, dbias=options.dbias and "float32"), **inputs)
-    if "amax" in results:
-        results["amax"] = shared("amax", results["amax"])
-    if options.dbias:
-        results["dbias"] = lax.psum(results["dbias"], division["m"]).astype(options.dbias)
-    return results
-
-
-def divide(run: Run, op: Op, options: Any, plan: Plan, inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """`run(op, options, **inputs)`, in a form that XLA's partitioner turns into one call on each shard."""
-
-    def choose(shapes: tuple[dict[str, Any]]) -> tuple[Division, dict[str, Any], dict[str, Any]]:
-        sharding = shapes[0][_matrix_input(op)].sharding
-        division = _division(op, options, plan, sharding)
-        specs = _specs(op, options, division)
-        operands, results = (
-            {name: NamedSharding(sharding.mesh, specs.get(name, PartitionSpec())) for name in names}
-            for names in (plan.inputs, results_of(plan))
-        )
-        return division, operands, results
-
-    def partition(mesh: Any, shapes: tuple[dict[str, Any]], _: Any) -> tuple[Any, ...]:
-        division, operands, results = choose(shapes)
-        return mesh, without_mesh(lambda local: _on_shard(run, op, options, division, local)), results, (operands,)
-
-    # `custom_partitioning` refuses array constants, such as the Hadamard transform's signs. `jit` keeps them inside.
-    whole = jax.jit(lambda arrays: run(op, options, **arrays))
-    call: Any = custom_partitioning(lambda arrays: whole(arrays))
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda mesh, shapes, _: choose(shapes)[2],
-        sharding_rule=_propagation(op, options, plan),
-    )
-    return call(inputs)
+        return call(inputs)

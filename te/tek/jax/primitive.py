@@ -60,7 +60,9 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
 
 
 def _batch(operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call) -> tuple[Any, list[int]]:
-    """Each element of a batch has scales of its own, so the call runs once for each."""
+    """Each element of a batch has scales of its own, so the call runs once for each, unless it has a `batched` rule."""
+    if (rule := getattr(call, "batched", None)) and (found := rule(operands, dims)) is not None:
+        return found
     mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     results = lax.map(lambda one: _primitive.bind(*(one.get(i, x) for i, x in enumerate(operands)), call=call), mapped)
     return results, [0] * len(results)

@@ -3,12 +3,22 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax._src import core, dispatch, mesh
+from jax._src import config, core, dispatch, mesh
+from jax._src.cudnn import fused_attention_stablehlo as cudnn_attention
 from jax._src.lib import gpu_triton
 from jax.extend.core import Primitive
 from jax.sharding import Mesh
 
-__all__ = ["gpu_triton", "in_trace_of", "is_innermost", "legacy_mesh", "lower_with_devices", "same_trace"]
+__all__ = [
+    "cudnn_attention",
+    "gpu_triton",
+    "in_trace_of",
+    "is_innermost",
+    "legacy_mesh",
+    "lower_with_devices",
+    "same_trace",
+    "untyped_shards",
+]
 
 
 def lower_with_devices(primitive: Primitive) -> None:
@@ -28,6 +38,11 @@ def same_trace(x: core.Tracer, y: Any) -> bool:
 def in_trace_of(x: core.Tracer) -> AbstractContextManager[Any]:
     """Step out to the transformation that made x, from any inner ones whose functions close over it."""
     return core.set_current_trace(x._trace)
+
+
+def untyped_shards() -> AbstractContextManager[Any]:
+    """For a collective in a primitive's body, whose values have no types that say along which axes they vary."""
+    return config._check_vma(False)
 
 
 def legacy_mesh() -> Mesh:

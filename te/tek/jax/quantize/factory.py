@@ -6,13 +6,22 @@ from typing import Any
 import jax.numpy as jnp
 
 from tek.common import scheme
-from tek.common.recipe import DelayedScaling, Recipe
+from tek.common.recipe import CustomRecipe, DelayedScaling, Recipe
+from tek.common.roles import DelayedScalingRequest, QuantizerRole
 from tek.jax.quantize.helper import get_global_quantize_recipe
 from tek.jax.quantize.misc import QuantizeLayout
-from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, as_seed, noop_quantizer_set
+from tek.jax.quantize.quantizer import (
+    DelayedScaleQuantizer,
+    Quantizer,
+    QuantizerSet,
+    Rounding,
+    as_seed,
+    noop_quantizer_set,
+)
 from tek.jax.quantize.scaling_modes import ScalingMode
 from tek_kernels.formats import FORMATS
 
+_TENSORS = ("input", "weight", "grad_output")
 _RECIPE_FIELDS = ("margin", "amax_compute_algo")
 _KEYWORDS = {
     "delayed": ("scale", "amax_history", *_RECIPE_FIELDS),
@@ -70,6 +79,31 @@ def _set_of_recipe(recipe: Recipe, layout: QuantizeLayout, name: str | None, key
     return QuantizerSet(x, kernel, dgrad, fast=resolved.fast, backward_override=resolved.backward_override)
 
 
+def _answer(recipe: CustomRecipe, role: QuantizerRole, layout: QuantizeLayout, name: str | None, key: Any) -> Any:
+    """The member of a set that a `CustomRecipe`'s factory asks for."""
+    answer, index = recipe.qfactory(role), _TENSORS.index(role.tensor_type)
+    if isinstance(answer, DelayedScalingRequest | Recipe) and not isinstance(answer, CustomRecipe):
+        quantizers = _set_of_recipe(answer if isinstance(answer, Recipe) else answer.recipe(), layout, name, key)
+        return (quantizers.x, quantizers.kernel, quantizers.dgrad)[index]
+    if isinstance(answer, Quantizer):
+        if type(answer).quantize is not Quantizer.quantize:
+            return Rounding(lambda matrix: answer.quantize(matrix, is_rowwise=True, is_colwise=False).dequantize())
+        seed = as_seed(key) ^ (2 - index) if key is not None and answer.spec.stochastic else None
+        changes = {} if seed is None else {"stochastic_rounding_rng_state": seed}
+        return replace(answer, checkpoint_name=answer.checkpoint_name or name, **changes)
+    if answer is None or callable(answer):
+        return answer and Rounding(answer)
+    raise TypeError(
+        f"qfactory gave {answer!r} for {role}; accepted in JAX: a Quantizer of tek.jax, a DelayedScalingRequest, "
+        "a built-in recipe, a function that rounds a matrix, or None"
+    )
+
+
+def _custom_set(recipe: CustomRecipe, layer: str, *options: Any) -> QuantizerSet:
+    x, kernel, dgrad = (_answer(recipe, QuantizerRole("linear", tensor, layer), *options) for tensor in _TENSORS)
+    return QuantizerSet(x, kernel, dgrad, backward_override=recipe.backward_override, custom=True)
+
+
 class QuantizerFactory:
     """Each method returns one object, or a tuple when asked for several."""
 
@@ -109,7 +143,8 @@ class QuantizerFactory:
     ) -> Any:
         """The quantizers of a dense layer: by `scaling_mode` and the types, or `fp8_recipe`, or the active recipe.
 
-        With a mode, keywords are those of `create`. With a recipe, the only one is `stochastic_rounding_rng_state`.
+        With a mode, keywords are those of `create`. With a recipe, they are `stochastic_rounding_rng_state`, and the
+        layer's `name` for a `CustomRecipe`'s factory.
         """
         layout = QuantizeLayout.ROWWISE_COLWISE if is_2x2x in (None, True) else QuantizeLayout.ROWWISE
 
@@ -126,11 +161,14 @@ class QuantizerFactory:
         def by_recipe() -> QuantizerSet:
             others = {"fwd_dtype": fwd_dtype, "bwd_dtype": bwd_dtype, **kwargs}
             key = others.pop("stochastic_rounding_rng_state", None)
+            layer = others.pop("name", "")
             if given := [name for name, value in others.items() if value is not None]:
                 raise ValueError(
                     f"{', '.join(given)} given without scaling_mode; accepted: None, as the recipe decides"
                 )
             recipe = get_global_quantize_recipe() if fp8_recipe is None else fp8_recipe
+            if isinstance(recipe, CustomRecipe):
+                return _custom_set(recipe, layer, layout, checkpoint_name, key)
             return noop_quantizer_set if recipe is None else _set_of_recipe(recipe, layout, checkpoint_name, key)
 
         return _several("n_quantizer_sets", n_quantizer_sets, n_groups, by_recipe if scaling_mode is None else by_mode)

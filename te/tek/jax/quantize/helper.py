@@ -40,7 +40,11 @@ def autocast(
     if enabled not in (False, True):
         raise TypeError(f"enabled is {enabled!r}; accepted: True or False")
     active = (recipes.DelayedScaling() if recipe is None else recipe) if enabled else None
-    resolved = None if active is None else scheme.resolve(active)
+    resolved: Any = None
+    if isinstance(active, recipes.CustomRecipe):
+        resolved = active.qfactory, active.backward_override, active.fp8_dpa, active.fp8_mha
+    elif active is not None:
+        resolved = scheme.resolve(active), active.fp8_dpa, active.fp8_mha
     with global_shard_guard(global_mesh_resource() if mesh_resource is None else mesh_resource), _settings(resolved):
         before, _state.recipe = get_global_quantize_recipe(), active
         try:

@@ -2,13 +2,14 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from tek.common import scheme
 from tek.common.recipe import DelayedScaling
@@ -19,9 +20,10 @@ from tek.jax.quantize.delayed import advance
 from tek.jax.quantize.misc import QuantizeLayout
 from tek.jax.quantize.scaling_modes import ScalingMode, Shape, scale_shapes, split_shape
 from tek.jax.quantize.tensor import NoScaleTensor, ScaledTensor1x, ScaledTensor2x, View, static
-from tek.jax.runner import Results, run
+from tek.jax.runner import Results, run_on_tokens
 from tek_kernels.formats import FLOAT_MAX, FORMATS
-from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
+from tek_kernels.plan import Op
+from tek_kernels.quantize import AMAX, QUANTIZE, Output, Quantize
 from tek_kernels.spec import QuantSpec
 
 _Class = TypeVar("_Class", bound=type)
@@ -43,6 +45,14 @@ def _pytree(cls: _Class) -> _Class:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls
+
+
+class Source(NamedTuple):
+    """An op that computes a matrix, and can write its quantized copies itself."""
+
+    op: Op
+    options: Callable[[Output], Any]
+    inputs: dict[str, Any]
 
 
 def as_seed(key: Any) -> jax.Array:
@@ -98,22 +108,41 @@ class Quantizer:
             self.stochastic_rounding_rng_state = as_seed(self.stochastic_rounding_rng_state)
             self.spec = replace(self.spec, stochastic=True)
 
-    def _cast(self, x: jax.Array, row: bool, col: bool, dbias: str = "", axes: Sequence[str] = ()) -> Results:
-        """The results of `QUANTIZE` for a matrix, changing no state. The shards along `axes` share their amax."""
-        spec, seed = self.spec, self.stochastic_rounding_rng_state
-        options, inputs = Quantize(spec, row, col, dbias), self._state_inputs()
-        axes = () if spec.row_scaled else axes
-        if spec.measured and (axes or (spec.stochastic and seed is None)):
-            inputs |= {name: manual.largest(amax, axes) for name, amax in run(AMAX, options, x=x).items()}
+    def _cast(
+        self, x: jax.Array | Source, lead: int, options: Quantize, axes: Sequence[str] = (), plain: bool = False
+    ) -> Results:
+        """The results of `QUANTIZE` for a matrix, or of the op that computes it, changing no state.
+
+        The matrix's rows are `lead` dimensions. The shards along `axes` share their amax.
+        """
+        spec, seed, inputs = self.spec, self.stochastic_rounding_rng_state, self._state_inputs()
+        axes, results = () if spec.row_scaled else axes, Results()
+        if spec.stochastic and seed is None:  # one fixed key would round each element the same way at every step
+            if isinstance(x, Source):
+                results = run_on_tokens(x.op, x.options(Output()), lead, x.inputs)
+                x = results["out"]
+            amaxes = run_on_tokens(AMAX, options, lead, {"x": x})
+            inputs |= {name: manual.largest(amax, axes) for name, amax in amaxes.items()}
+            seed = JAX.bitcast(jnp.concatenate([inputs["amax"], inputs.get("amax_t", inputs["amax"])]), "int32")
+        varying = manual.varying(x.inputs if isinstance(x, Source) else x)
         if spec.stochastic:
-            if seed is None:  # one fixed key would round each element the same way at every step
-                seed = JAX.bitcast(jnp.concatenate([inputs["amax"], inputs.get("amax_t", inputs["amax"])]), "int32")
-            shards = tuple(sorted(manual.varying(x)))
-            inputs["seed"] = seed + lax.axis_index(shards) if shards else seed
-        results = run(QUANTIZE, options, x=x, **inputs)
+            inputs["seed"] = seed + lax.axis_index(tuple(sorted(varying))) if varying else seed
+        shared = axes if spec.measured and "amax" not in inputs else ()
+        if isinstance(x, Source):
+            output = Output(replace(options, dbias=""), plain, options.dbias)
+            results |= run_on_tokens(x.op, x.options(output), lead, x.inputs | inputs, shared)
+        else:
+            results |= run_on_tokens(QUANTIZE, options, lead, {"x": x} | inputs, shared)
         if "amax" in results:  # along axes that types track, `advance` shares it, and only if the state is shared
-            results["amax"] = manual.largest(results["amax"], set(axes) - manual.varying(x))
+            results["amax"] = manual.largest(results["amax"], set(axes) - varying)
         return results
+
+    def _copies(
+        self, x: Any, lead: int, sides: Sequence[str], axes: Sequence[str], dbias: str = "", plain: bool = False
+    ) -> Results:
+        """`_cast` for a layer, under the name that `jax.checkpoint` policies know its results by."""
+        results = self._cast(x, lead, Quantize(self.spec, "row" in sides, "col" in sides, dbias), axes, plain)
+        return results if self.checkpoint_name is None else checkpoint_name(results, self.checkpoint_name)
 
     def _state_inputs(self) -> Results:
         return {}
@@ -144,7 +173,7 @@ class Quantizer:
         if dq_dtype is not None and dtype.name not in FLOAT_MAX:
             raise TypeError(f"dq_dtype is {dtype.name}; accepted: {', '.join(FLOAT_MAX)}")
         rows, cols = split_shape(x.shape, flatten_axis)
-        results = self._cast(x.reshape(math.prod(rows), math.prod(cols)), row, col)
+        results = self._cast(x.reshape(math.prod(rows), math.prod(cols)), 1, Quantize(self.spec, row, col))
         amax = results.get("amax")
         views = {
             "row": View(self.spec, rows, cols, colwise=False, flipped=False),
@@ -216,16 +245,42 @@ class DelayedScaleQuantizer(Quantizer):
 
 
 @_pytree
+@dataclass(frozen=True)
+class Rounding:
+    """A user's own quantizer: a function from a matrix to its rounded values, with any blocks along the rows."""
+
+    function: Callable[[jax.Array], jax.Array] = static()
+
+    def __call__(self, matrix: jax.Array) -> jax.Array:
+        values = self.function(matrix)
+        if jnp.shape(values) != matrix.shape:
+            raise ValueError(f"{self.function!r} gave shape {jnp.shape(values)}; accepted: its input's, {matrix.shape}")
+        return values
+
+
+@_pytree
 @dataclass
 class QuantizerSet:
-    """The quantizers of one dense layer. `fast` and `backward_override` are those of `tek.common.scheme.Scheme`."""
+    """The quantizers of one dense layer. `fast` and `backward_override` are those of `tek.common.scheme.Scheme`.
 
-    x: Quantizer | None
-    kernel: Quantizer | None
-    dgrad: Quantizer | None
+    A `custom` set, which a `CustomRecipe` makes, may mix formats, `Rounding`s and None.
+    """
+
+    x: Any
+    kernel: Any
+    dgrad: Any
     _: KW_ONLY
     fast: tuple[bool, bool, bool] = static(default=(True, False, False))
     backward_override: str | None = static(default=None)
+    custom: bool = static(default=False)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a GEMM can multiply the copies as they are."""
+        if not all(isinstance(member, Quantizer) for member in (self.x, self.kernel, self.dgrad)):
+            return False
+        x, kernel, grad = self.x.spec, self.kernel.spec, self.dgrad.spec
+        return x.block == kernel.block == grad.block and x.hadamard == grad.hadamard and not kernel.hadamard
 
 
 noop_quantizer_set = QuantizerSet(None, None, None)

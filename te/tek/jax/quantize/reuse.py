@@ -4,6 +4,7 @@ The next state travels back as a gradient, and JAX adds the gradients of a value
 a branch of the state, and leaves another branch for the next use. Where branches meet, next states are merged.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,3 +61,23 @@ def for_one_use(quantizers: QuantizerSet, owner: object = None) -> QuantizerSet:
         if isinstance(quantizer := getattr(quantizers, role), DelayedScaleQuantizer)
     }
     return replace(quantizers, **branched) if branched else quantizers
+
+
+@jax.custom_vjp
+def _mirror(leader: list[jax.Array], followers: list[list[jax.Array]]) -> list[jax.Array]:
+    return leader
+
+
+_mirror.defvjp(lambda leader, followers: (leader, [None] * len(followers)), lambda n, after: (after, [after] * len(n)))
+
+
+def mirrored(leader: QuantizerSet, followers: Sequence[QuantizerSet]) -> QuantizerSet:
+    """The set for one GEMM that does the work of several. Delayed quantizers of the `followers` get its next state."""
+    changed: dict[str, Any] = {}
+    for role in ("x", "kernel", "dgrad"):
+        state, kind = jax.tree.flatten(getattr(leader, role))
+        others = [getattr(follower, role) for follower in followers]
+        alike = [jax.tree.leaves(other) for other in others if jax.tree.structure(other) == kind]
+        if alike and isinstance(getattr(leader, role), DelayedScaleQuantizer):
+            changed[role] = kind.unflatten(_mirror(state, alike))
+    return replace(leader, **changed) if changed else leader

@@ -17,6 +17,7 @@ from tek.common.recipe import NVFP4BlockScaling
 from tek.jax import cublas
 from tek.jax.dense import dense
 from tek.jax.flax import DenseGeneral
+from tek.jax.product import product
 from tek.jax.tests.support import CURRENT, DELAYED, RECIPES, assert_same, layer, passes, problem, quantizers, step
 from tek_kernels import host
 from tek_kernels.hardware import why_no_triton
@@ -96,15 +97,15 @@ def mapped_unchecked(recipe):
 def fp8_products(kind, axes):
     """The rule that divides cuBLASLt's GEMM, around a product that the CPU can run."""
 
-    def product(self, operands, on_cuda):
+    def widened(operands, *_):
         a, b, scale, *bias = (x.astype("float32") for x in operands)
-        return [a @ b.T * scale + sum(x[None] for x in bias)]
+        return a @ b.T * scale + sum(x[None] for x in bias)
 
     def function(x, kernel, bias):
         a, b = (matrix.astype("float8_e4m3fn") for matrix in (x, kernel.T))
-        return cublas.fp8_gemm([a, b, jax.numpy.float32(2), bias], "float32", False)
+        return product(a, b, 1, "float32", False, jax.numpy.float32(2), bias)
 
-    with mock.patch.object(cublas._GemmCall, "whole", product):
+    with mock.patch.object(cublas, "fp8_gemm", widened):
         expected, mesh = jax.jit(function)(*uneven()[:3]), mesh_of(kind)
         with jax.set_mesh(mesh):
             arrays = placed(uneven(), mesh, axes)[:3]
