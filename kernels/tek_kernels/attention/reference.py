@@ -1,9 +1,10 @@
 """Attention and its gradients in FP32, a band of queries at a time, on arrays of [batch, heads, tokens, size]."""
 
+import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from tek_kernels.arrays import Arrays, Tensor
 from tek_kernels.attention.arguments import LEAST_EXPONENT
@@ -12,6 +13,7 @@ from tek_kernels.attention.options import Attention
 from tek_kernels.attention.problem import Side, dbias_array, problem_of, score_steps
 from tek_kernels.host import describe
 from tek_kernels.philox import philox, shift_right
+from tek_kernels.plan import cdiv
 
 _BAND = 2**23  # scores held at once
 _DTYPES = {"bool": "bool", "int": "int32", "float": "float32"}
@@ -91,6 +93,22 @@ class _Sequences:
         return (self.scatter(x, fill) if self.side.packed else self.xp.where(self.real, x, fill))[..., 0]
 
 
+def _scan(xp: Arrays, step: Callable[[Any, Any], Any], totals: Any, count: int) -> tuple[Any, list[Tensor]]:
+    """`totals, arrays = step(totals, index)` for each index, with the arrays stacked. JAX has a loop of its own."""
+    parts = []
+    for index in range(count):
+        totals, arrays = step(totals, index)
+        parts.append(arrays)
+    return totals, [xp.stack(x) for x in zip(*parts, strict=True)]
+
+
+class _Band(NamedTuple):
+    own: tuple[Any, ...]  # picks its queries from an array
+    leaves: dict[str, Tensor]  # and the tensors, of its expressions
+    tensors: list[Tensor]
+    scores: Tensor  # -inf where hidden
+
+
 class _Call:
     def __init__(self, xp: Arrays, options: Attention, inputs: dict[str, Tensor], backward: bool) -> None:
         self.xp, self.options, self.inputs = xp, options, inputs
@@ -109,20 +127,29 @@ class _Call:
     def operand(self, x: Tensor) -> Tensor:
         return round_to_fp8(self.xp, x) if self.options.fp8 else x
 
-    def bands(self) -> Iterator[tuple[slice, dict[str, Tensor], list[Tensor], Tensor]]:
-        """Each band's rows, the leaves and tensors of its expressions, and its scores, which are -inf where hidden."""
+    def in_bands(self, step: Callable[[Any, _Band], tuple[Any, Any]], totals: Any) -> tuple[Any, list[Tensor]]:
+        """`step` gives new totals, and arrays of [batch, heads, the band's queries, ...], which are put together."""
         xp, (batch, heads, rows, _), column = self.xp, self.q.shape, self.keys.place
         q, k = self.operand(self.q), self.operand(self.k)
-        height = max(_BAND // max(batch * heads * len(column), 1), 1)
-        for band in (slice(first, first + height) for first in range(0, max(rows, 1), height)):
-            row = self.queries.place[band, None]
+        count = max(cdiv(rows, max(_BAND // max(batch * heads * len(column), 1), 1)), 1)
+        height = cdiv(rows, count)  # the same for all, so that a compiler can loop: the last may hide a few spare rows
+
+        def band(totals: Any, index: Any) -> tuple[Any, Any]:
+            row = (index * height + xp.arange(height))[:, None]
+            own = (slice(None), slice(None), slice(None) if count == 1 else xp.clip(row[:, 0], 0, rows - 1))
             leaves = {"batch": xp.arange(batch)[:, None, None, None], "head": xp.arange(heads)[:, None, None]}
             leaves |= {"row": row, "column": column, "rows": self.queries.lengths, "columns": self.keys.lengths}
-            leaves["score"] = q[:, :, band] @ k.mT * self.scale
+            leaves["score"] = q[own] @ k.mT * self.scale
             tensors = [self._window_of(x, row[:, 0], column) for x in self.tensors]
             scores = evaluate(xp, self.steps, leaves, tensors) if self.steps else leaves["score"]
-            scores = xp.broadcast_to(scores, leaves["score"].shape)
-            yield band, leaves, tensors, xp.where(self._seen(row, column), scores, -math.inf)
+            scores = xp.where(self._seen(row, column), xp.broadcast_to(scores, leaves["score"].shape), -math.inf)
+            return step(totals, _Band(own, leaves, tensors, scores))
+
+        if count == 1:
+            return band(totals, 0)
+        totals, stacks = getattr(xp, "scan", functools.partial(_scan, xp))(band, totals, count)
+        joined = (xp.permute(x, 1, 2, 0, 3, 4).reshape(*x.shape[1:3], count * height, x.shape[4]) for x in stacks)
+        return totals, [x[:, :, :rows] for x in joined]
 
     def _window_of(self, x: Tensor, row: Tensor, column: Tensor) -> Tensor:
         x = x if x.shape[2] == 1 else x[:, :, self.xp.clip(row, 0, x.shape[2] - 1)]
@@ -157,10 +184,12 @@ def _finite(xp: Arrays, level: Tensor) -> Tensor:
 
 def forward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tensor]:
     call = _Call(xp, options, inputs, backward=False)
-    v, parts = call.operand(call.v), []
-    for band, leaves, _, scores in call.bands():
+    v = call.operand(call.v)
+
+    def step(_: None, band: _Band) -> tuple[None, list[Tensor]]:
+        scores = band.scores
         # An infinity in q can make every score -inf, which must not pass for a row that is all hidden.
-        poison = (call.q[:, :, band] * 0).sum(-1)[..., None]
+        poison = (call.q[band.own] * 0).sum(-1)[..., None]
         top = poison + (xp.lib.amax(scores, -1)[..., None] if scores.shape[3] else -math.inf)
         weights = xp.exp(scores - _finite(xp, top))
         total = weights.sum(-1)[..., None]
@@ -169,8 +198,9 @@ def forward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tenso
             lse, total = xp.logaddexp(lse, call.sink), total + xp.exp(call.sink - _finite(xp, top))
         if options.fp8:
             weights = xp.decode_fp8(xp.encode_fp8(weights * 256, "e4m3"), "e4m3") / 256
-        parts.append(((weights * call.dropout(leaves)) @ v / xp.where(total == 0, 1.0, total), lse, top))
-    out, lse, top = (xp.concatenate(part, 2) for part in zip(*parts, strict=True))
+        return None, [(weights * call.dropout(band.leaves)) @ v / xp.where(total == 0, 1.0, total), lse, top]
+
+    _, (out, lse, top) = call.in_bands(step, None)
     rows = {"lse": lse} | ({"row_max": top} if options.max_logit else {})
     arrays = {"out": call.queries.scatter(out)}
     for name, side in zip("qkv" * options.rounded, (call.queries, call.keys, call.keys), strict=False):
@@ -181,9 +211,8 @@ def forward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tenso
     }
 
 
-def _bias_gradient(call: _Call, parts: list[Tensor]) -> Tensor:
+def _bias_gradient(call: _Call, total: Tensor) -> Tensor:
     xp, (shape, dtype) = call.xp, dbias_array(call.problem)
-    total: Tensor = sum(parts) if shape[2] == 1 else xp.concatenate(parts, 2)
     for axis in (2, 3):  # packed sequences may be shorter than the bias
         place = xp.arange(shape[axis])
         spare = xp.broadcast_to(xp.constant(0.0), (*total.shape[:axis], 1, *total.shape[axis + 1 :]))
@@ -200,25 +229,29 @@ def backward(xp: Arrays, options: Attention, **inputs: Tensor) -> dict[str, Tens
     lse = xp.where(queries.real, lse, math.inf)
     narrow_dout, v = call.operand(dout), call.operand(call.v)
     delta = (narrow_dout * out).sum(-1)[..., None]
-    dq, dk, dv, dbias = [], xp.zeros_like(call.k), xp.zeros_like(call.v), []
-    for band, leaves, tensors, scores in call.bands():
-        p, kept = xp.exp(scores - lse[:, :, band]), call.dropout(leaves)
-        ds = p * (narrow_dout[:, :, band] @ v.mT * kept - delta[:, :, band])
+    shared = tuple(axis for axis in range(3) if options.bias_grad and dbias_array(problem).shape[axis] == 1)
+
+    def step(totals: list[Tensor], band: _Band) -> tuple[list[Tensor], list[Tensor]]:
+        own, leaves, tensors, scores = band
+        p, kept = xp.exp(scores - lse[own]), call.dropout(leaves)
+        ds = p * (narrow_dout[own] @ v.mT * kept - delta[own])
         ds = evaluate(xp, call.back_steps, leaves | {"grad": ds}, tensors) if call.back_steps else ds
         ds = xp.where(scores == -math.inf, 0.0, ds)
-        dq.append(ds @ call.k * call.scale)
-        dk, dv = dk + ds.mT @ call.q[:, :, band] * call.scale, dv + (p * kept).mT @ dout[:, :, band]
+        terms, rows = [ds.mT @ call.q[own] * call.scale, (p * kept).mT @ dout[own]], [ds @ call.k * call.scale]
         if options.bias_grad:
-            axes = tuple(axis for axis in range(3) if dbias_array(problem).shape[axis] == 1)
-            dbias.append(ds.sum(axes, keepdims=True) if axes else ds)
+            (terms if 2 in shared else rows).append(ds.sum(shared, keepdims=True) if shared else ds)
+        return [total + term for total, term in zip(totals, terms, strict=True)], rows
+
+    zeros = [xp.zeros_like(call.k), xp.zeros_like(call.v)]
+    (dk, dv, *one_row), (dq, *by_row) = call.in_bands(step, zeros + [zeros[0][..., :1].mT] * (2 in shared))
     grouped = problem.batch, problem.kv.heads, problem.q.heads // problem.kv.heads
-    results = {"dq": queries.scatter(xp.concatenate(dq, 2))}
+    results = {"dq": queries.scatter(dq)}
     results |= {
         name: call.keys.scatter(x.reshape(*grouped, *x.shape[2:]).sum(2)) for name, x in (("dk", dk), ("dv", dv))
     }
     results = {name: xp.astype(x, problem.dtype) for name, x in results.items()}
     if options.bias_grad:
-        results["dbias"] = _bias_gradient(call, dbias)
+        results["dbias"] = _bias_gradient(call, *one_row, *by_row)
     if call.sink is not None:
         results["dsink"] = queries.scatter_rows(-xp.exp(call.sink - lse) * delta, 0.0)
     return results

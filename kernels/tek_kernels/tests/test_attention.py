@@ -55,10 +55,11 @@ def test_memory_and_programs_follow_the_tokens(options, sizes, bias):
     assert (cost(2**20) <= 16 * cost(2**16)).all()
 
 
-def test_the_reference_gives_the_same_in_bands(monkeypatch):
+@pytest.mark.parametrize("rows", [11, 1])
+def test_the_reference_gives_the_same_in_bands(monkeypatch, rows):
     rng = np.random.default_rng(0)
     inputs = {name: rng.normal(size=x.shape).astype("float32") for name, x in arrays(2, 11, sizes=(4, 6)).items()}
-    inputs |= {"bias": rng.normal(size=(8, 11, 11)).astype("float32"), "seed": np.int32([1, 2])}
+    inputs |= {"bias": rng.normal(size=(8, rows, 11)).astype("float32"), "seed": np.int32([1, 2])}
     options = Attention(window=(3, 1), dropout=0.2, bias_grad=True)
 
     def results():

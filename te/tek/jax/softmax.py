@@ -47,12 +47,12 @@ def _hidden(kind: SoftmaxFusionType, mask: Any, shape: tuple[int, ...]) -> jax.A
     if kind is SoftmaxFusionType.SCALED:
         return None
     if kind is SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED:
-        return ~jnp.tri(*shape[-2:], dtype=bool).reshape((1,) * (len(shape) - 2) + shape[-2:])
+        return ~jnp.tri(shape[-2], shape[-1], dtype=bool).reshape((1,) * (len(shape) - 2) + shape[-2:])
     mask = checks.array("mask", mask, ("bool", *checks.INTEGERS, *checks.FLOATS))
     padded = (1,) * (len(shape) - mask.ndim) + mask.shape
     if len(padded) > len(shape) or any(size not in (1, whole) for size, whole in zip(padded, shape, strict=True)):
         raise ValueError(f"mask has shape {mask.shape}; accepted: one that broadcasts to the logits' {shape}")
-    return mask.reshape(padded) != 0
+    return mask.reshape(padded).astype(bool)
 
 
 def softmax(

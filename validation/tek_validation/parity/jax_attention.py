@@ -84,7 +84,7 @@ class Trial:
             return (ids[0] == 0)[:, None, :, None] | (ids[1] == 0)[:, None, None] | inputs.get("mask", False)
         if self.call.told_by == "ids":
             return SequenceDescriptor.from_segment_ids_and_pos(ids, places)
-        _, starts, lengths = np.int32([self._spans("q"), self._spans("kv")]).transpose(2, 0, 1)
+        _, starts, lengths = np.array([self._spans("q"), self._spans("kv")], np.int32).transpose(2, 0, 1)
         if not self.packed:
             return SequenceDescriptor.from_seqlens(tuple(lengths)) if not all(x.all() for x in ids) else None
         starts, lengths = (
@@ -146,7 +146,7 @@ class Trial:
         return {name: np.array(x) for name, x in found.items()}
 
     def expected(self) -> tuple[Arrays, dict[str, float]]:
-        """Also the size of a sink's terms: its gradient is one sum in which they cancel, and its error follows theirs."""
+        """Also the size of the terms of a sink's gradient. They cancel, so its error follows theirs."""
         want, others = self.problem.expected(), (0,) if self.packed else (0, 2)
         if (bias := self.problem.inputs.get("bias")) is not None:
             want["dbias"] = want["dbias"].sum(tuple(np.flatnonzero(np.equal(bias.shape, 1))), keepdims=True)

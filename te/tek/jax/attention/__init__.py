@@ -1,4 +1,4 @@
-"""Attention in memory that is linear in the sequence length: on cuDNN where XLA offers it, else on the kernel library."""
+"""Attention in memory that is linear in the sequence length: on cuDNN where XLA offers it, else on our kernels."""
 
 from tek.jax.attention.fused import fused_attn, fused_attn_thd, is_fused_attn_kernel_available
 from tek.jax.attention.kinds import (

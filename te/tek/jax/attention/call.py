@@ -48,7 +48,8 @@ class _Pass:
             return self._mapped(on_cuda, inputs)
         reason = cudnn.why_not(self.settings, inputs, self.backward, cuda.architecture() if on_cuda else 0)
         choices.record("jax", repr(self), "kernel library" if reason else "cuDNN", reason and f"cuDNN: {reason}")
-        return (library if reason else cudnn).attend(self.settings, inputs, self.backward)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return (library if reason else cudnn).attend(self.settings, inputs, self.backward)
 
     def _mapped(self, on_cuda: bool, inputs: Named) -> Named:
         """Under `vmap`: one larger batch if every array has the batch, and otherwise one element after another."""

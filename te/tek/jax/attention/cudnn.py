@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.cudnn import fused_attention_stablehlo as xla
 
 from tek.jax.attention.settings import Named, Settings
+from tek.jax.private import cudnn_attention as xla
 
 _KNOWN = {"q", "k", "v", "out", "dout", "lse", "bias", "sink", "lengths_q", "lengths_kv"}
 _OLDEST = 91000
@@ -98,7 +98,7 @@ def _backward(settings: Settings, inputs: Named) -> Named:
     if inputs.keys() & {"lengths_q", "bias"}:  # a query that sees no key has -inf, which cuDNN would subtract from -inf
         lse = jnp.where(lse == -math.inf, 0.0, lse)
     found = xla._dot_product_attention_bwd_p.bind(*operands, lse, out, dout, **parameters)
-    results, seeing = dict(zip(("dq", "dk", "dv", "dbias"), found, strict=False)), True
+    results, seeing = dict(zip(("dq", "dk", "dv", "dbias"), found, strict=False)), jnp.ones((), bool)
     if "lengths_q" in inputs:
         seeing, real = _active(settings, inputs)
         results |= {name: jnp.where(seeing if name == "dq" else real, x, 0) for name, x in results.items()}

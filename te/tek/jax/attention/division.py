@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.sharding import PartitionSpec
 
 from tek.jax.attention.settings import Named
 from tek.jax.sharding import axis_names, get_padded_spec
 
-#: The roles of dimensions: b is the batch, h the queries' heads and g those of the keys. Any other array is like a bias.
+#: The roles of dimensions: b is the batch, h the queries' heads and g those of the keys. Any other is like a bias.
 _ROLES = {
     **dict.fromkeys(("q", "out", "dq", "dout", "q_rounded"), "b.h."),
     **dict.fromkeys(("k", "v", "dk", "dv", "k_rounded", "v_rounded"), "b.g."),
@@ -45,20 +45,12 @@ class Layout:
     def division(self, sharding: Any) -> Division:
         """What can be kept of q's sharding. If there are more shards than key heads, each shard has all of those."""
         entries = get_padded_spec(getattr(sharding, "spec", None), len(self.shapes["q"]))
-        division, groups = {}, self.sizes["g"]
-        for role, entry in zip(self.roles["q"], entries, strict=True):
-            axes = axis_names(entry)
+        division, groups = Division(), self.sizes["g"]
+        for role, axes in zip(self.roles["q"], map(axis_names, entries), strict=True):
             count = math.prod(sharding.mesh.shape[axis] for axis in axes)
-            if count == 1 and role != ".":
-                division[role] = axes
-            elif (
-                role != "."
-                and not self.sizes[role] % count
-                and (role != "h" or not (groups % count and count % groups))
-            ):
-                division[role] = axes
-            if role == "h" and not groups % count:
-                division["g"] = axes
+            if role == "." or self.sizes[role] % count or (role == "h" and groups % count and count % groups):
+                continue
+            division |= dict.fromkeys("hg" if role == "h" and not groups % count else [role], axes)
         return division
 
     def specs(self, division: Division) -> dict[str, PartitionSpec]:
@@ -67,16 +59,17 @@ class Layout:
         }
 
     def rule(self, operands: list[str], results: list[str]) -> SdyShardingRule:
-        """Tell Shardy which dimensions go together. A query head is a key head and a place in its group."""
-        heads, groups = self.sizes["h"], self.sizes["g"]
-        factors: dict[str, Any] = {role: role for role in self.sizes}
-        factors["h"] = "g" if heads == groups else "h" if groups == 1 else CompoundFactor("g", "member")
+        """Tell Shardy which dimensions go together.
+
+        Fewer key heads than query heads are left unrelated to those. Shardy would divide them over a part of a mesh
+        axis that is longer than they are, which `custom_partitioning` cannot express.
+        """
+        factors = {role: role for role in self.sizes} | ({"g": "h"} if self.sizes["g"] == self.sizes["h"] else {})
 
         def mapping(name: str) -> ArrayMapping:
             return ArrayMapping(*(factors.get(role, f"{name}_{axis}") for axis, role in enumerate(self.roles[name])))
 
-        sizes: dict[str, Any] = {"member": heads // groups} if 1 < groups < heads else {}
-        return SdyShardingRule(tuple(map(mapping, operands)), tuple(map(mapping, results)), **sizes)
+        return SdyShardingRule(tuple(map(mapping, operands)), tuple(map(mapping, results)))
 
     def on_shard(self, division: Division, attend: Callable[[Named], Named], inputs: Named) -> Named:
         """One shard's part. Only the gradients of arrays that shards share cross between them."""
@@ -87,17 +80,18 @@ class Layout:
         )
         if "seed" in inputs:  # so that dropout draws what it would on one device
             inputs["origin"] = jnp.broadcast_to(jnp.array([batch, head], jnp.int32), inputs["seed"].shape)
-        own, one_group = head // (self.sizes["h"] // groups), "h" in division and "g" not in division
-        if one_group:
+        shared_keys = "h" in division and "g" not in division
+        own, member = divmod(head, self.sizes["h"] // groups)
+        if shared_keys:
             inputs |= {name: lax.dynamic_slice_in_dim(inputs[name], own, 1, -2) for name in "kv"}
         results = attend(inputs)
         for name, x in results.items():
-            if one_group and "g" in self.roles[name]:
-                whole = jnp.zeros((*x.shape[:-2], groups, x.shape[-1]), x.dtype)
-                first = head % (self.sizes["h"] // groups) == 0
-                share = x if name.startswith("d") else jnp.where(first, x, 0)
-                results[name] = lax.psum(lax.dynamic_update_slice_in_dim(whole, share, own, -2), division["h"])
-            elif name == "dbias":
-                shared = (division.get(role) for role in "bh" if role not in self.roles[name])
-                results[name] = lax.psum(x, axis_names(*shared))
+            copied = name.endswith("_rounded")  # every shard of a group has the same
+            if name == "dbias":
+                results[name] = lax.psum(x, axis_names(*(division.get(r) for r in "bh" if r not in self.roles[name])))
+            elif shared_keys and "g" in self.roles[name] and not (copied and groups == 1):
+                wanted = (jnp.arange(groups) == own) & (member == 0 if copied else True)
+                results[name] = lax.psum(
+                    jnp.where(lax.expand_dims(wanted, [*range(x.ndim - 2), -1]), x, 0), division["h"]
+                )
         return results

@@ -22,8 +22,7 @@ from tek.jax.quantize.helper import get_global_quantize_recipe
 from tek.jax.sharding import axis_names
 from tek_kernels.attention import ATTENTION, Attention
 from tek_kernels.attention import expression as ex
-from tek_kernels.hardware import why_no_kernels
-from tek_kernels.plan import Array
+from tek_kernels.plan import Array, Plan
 
 _TF32 = ("tensorfloat32", "high", "TF32_TF32_F32")
 
@@ -262,9 +261,12 @@ def is_fused_attn_kernel_available(
     return_max_logit: bool = False,
 ) -> bool:
     """Whether a GPU kernel takes this case here. Only the types and sizes matter, and `fused_attn` needs no GPU."""
-    member(AttnBiasType, "attn_bias_type", attn_bias_type), member(AttnMaskType, "attn_mask_type", attn_mask_type)
-    member(QKVLayout, "qkv_layout", qkv_layout), member(AttnSoftmaxType, "softmax_type", softmax_type)
-    checks.number("dropout_probability", dropout_probability, 0, 1), checks.window(window_size)
+    member(QKVLayout, "qkv_layout", qkv_layout)
+    member(AttnBiasType, "attn_bias_type", attn_bias_type)
+    member(AttnMaskType, "attn_mask_type", attn_mask_type)
+    member(AttnSoftmaxType, "softmax_type", softmax_type)
+    checks.number("dropout_probability", dropout_probability, 0, 1)
+    checks.window(window_size)
     arch, keys = cuda.architecture(), (1, kv_max_seqlen, kv_num_heads)
     inputs = {
         "q": Array((1, q_max_seqlen, q_num_heads, head_dim_qk), jnp.dtype(q_dtype).name),
@@ -272,8 +274,7 @@ def is_fused_attn_kernel_available(
         "v": Array((*keys, head_dim_v), jnp.dtype(kv_dtype).name),
     }
     try:
-        return not why_no_kernels(arch) and not cuda.why_no_launch(
-            replace(ATTENTION.plan(Attention(), inputs, arch), launches=()), arch
-        )
+        ATTENTION.plan(Attention(), inputs, arch)
     except ValueError:
         return False
+    return bool(arch) and not cuda.why_no_launch(Plan({}, {}, ()), arch)

@@ -75,10 +75,6 @@ def extent(real: jax.Array) -> jax.Array:
     return jnp.where(real, _places(real) + 1, 0).max(-1, initial=0)
 
 
-def most_in_a_row(ids: jax.Array) -> jax.Array:
-    return _edges(ids)[0].sum(-1)
-
-
 def _runs(ids: jax.Array, slots: int) -> tuple[Table, jax.Array]:
     """The first segments of each row, and their ids."""
     slot = jnp.arange(slots, dtype=jnp.int32)[:, None]
@@ -108,7 +104,7 @@ def tables(inputs: Mapping[str, jax.Array], slots: int) -> tuple[Table, Table, j
     """Those of a call's queries and keys, and the rows that they cannot describe."""
     if "ids_q" in inputs:
         given = from_ids(inputs["ids_q"], inputs["ids_kv"], slots)
-        crowded = jnp.maximum(most_in_a_row(inputs["ids_q"]), most_in_a_row(inputs["ids_kv"])) > slots
+        crowded = jnp.maximum(*(_edges(inputs[name])[0].sum(-1) for name in ("ids_q", "ids_kv"))) > slots
     else:
         given = Table(inputs["starts_q"], inputs["lengths_q"]), Table(inputs["starts_kv"], inputs["lengths_kv"])
         crowded = jnp.zeros((), bool)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tek.jax.attention import checks, segments
 from tek.jax.attention.kinds import AttnMaskType, QKVLayout, member
@@ -88,12 +89,15 @@ def _of_ids(descriptor: SequenceDescriptor, ids: Pair, scores: tuple[int, ...], 
     for name, pair in (("segment_ids", ids), ("segment_pos", descriptor._field("segment_pos") or ids)):
         _expect_shapes(name, pair, [x.shape for x in pair] == wanted, "{} and {}".format(*wanted))
     for x in _pair("segment_ids", descriptor.segment_ids) * bool(slots):
-        if not isinstance(x, jax.core.Tracer):
-            with jax.ensure_compile_time_eval():
-                needed = int(segments.most_in_a_row(x).max(initial=0))
-            if needed > slots:
+        if not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True):
+            known = np.asarray(x)
+            if (needed := ((known != 0) & (np.diff(known, prepend=0) != 0)).sum(1).max(initial=0)) > slots:
                 raise ValueError(f"max_segments_per_seq is {slots}; accepted: {needed} or more, for these segment_ids")
     return {f"ids_{side}": x for side, x in zip(SIDES, ids, strict=True)}
+
+
+def _end_to_end(lengths: jax.Array) -> jax.Array:
+    return jnp.pad(jnp.maximum(lengths, 0).cumsum(1, jnp.int32), ((0, 0), (1, 0)))
 
 
 def _of_lengths(lengths: Pair, offsets: Pair | None, batch: int, packed: bool) -> Inputs:
@@ -106,8 +110,7 @@ def _of_lengths(lengths: Pair, offsets: Pair | None, batch: int, packed: bool) -
     fits = q.shape == kv.shape and q.ndim == 2 and len(q) == batch and q.shape[1] > 0
     _expect_shapes("seqlens", lengths, fits, f"({batch}, segments) for both")
     slots = q.shape[1]
-    if offsets is None:
-        offsets = tuple(jnp.maximum(x, 0).cumsum(1) - jnp.maximum(x, 0) for x in tables)
+    offsets = offsets or (_end_to_end(q), _end_to_end(kv))
     fits = all(x.shape in ((batch, slots), (batch, slots + 1)) for x in offsets)
     _expect_shapes("seq_offsets", offsets, fits, f"{(batch, slots + 1)} or {(batch, slots)}")
     inputs = {f"lengths_{side}": x for side, x in zip(SIDES, tables, strict=True)}
@@ -118,7 +121,7 @@ def _of_mask(mask: Any, scores: tuple[int, ...]) -> Inputs:
     """The lengths end where the mask hides all the rest. They place a bottom-right diagonal, and save work."""
     if getattr(mask, "ndim", 0) == 5 and mask.shape[1] == 1:  # MaxText's has an axis for the groups of heads
         mask = mask[:, 0]
-    hidden = checks.like_scores("the mask", mask, ("bool", *checks.INTEGERS, *checks.FLOATS), scores) != 0
+    hidden = checks.like_scores("the mask", mask, ("bool", *checks.INTEGERS, *checks.FLOATS), scores).astype(bool)
     inputs = {"mask": hidden}
     for side, tokens, others in zip(SIDES, scores[2:], ((1, 3), (1, 2)), strict=True):
         real = (~hidden).any(others)
