@@ -4,10 +4,13 @@ The PyTorch and JAX runners launch these same binaries.
 """
 
 import functools
+import multiprocessing
 import pkgutil
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from tek_kernels import worker
@@ -74,6 +77,25 @@ def compile_variant(variant: Variant) -> Binary:
 def compile_plan(plan: Plan, arch: int) -> tuple[Binary, ...]:
     """One binary for each launch."""
     return tuple(compile_variant(variant_of(plan, launch, arch)) for launch in plan.launches)
+
+
+def _attempt(variant: Variant) -> Binary | str:
+    try:
+        return compile_variant(variant)
+    except Exception as error:  # Triton's errors have no common class, and do not all survive pickling
+        return f"{type(error).__name__}: {error}"
+
+
+def compile_many(variants: Iterable[Variant], workers: int) -> dict[Variant, Binary | str]:
+    """Compile into the kernel cache on several processes. Gives each one's binary, or why there is none."""
+    distinct = list(dict.fromkeys(variants))
+    if min(workers, len(distinct)) <= 1:
+        return dict(zip(distinct, map(_attempt, distinct), strict=True))
+    pool = ProcessPoolExecutor(min(workers, len(distinct)), multiprocessing.get_context("spawn"))
+    try:
+        return dict(zip(distinct, pool.map(_attempt, distinct), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def descriptor_memory(plan: Plan, binaries: tuple[Binary, ...]) -> dict[str, Array]:

@@ -27,4 +27,4 @@ FORMATS = {
 FLOAT_MAX = {"float32": FP32_MAX, "bfloat16": 3.3895313892515355e38, "float16": 65504.0}
 
 #: Quantized elements and byte-sized scales always travel as uint8, which every architecture and framework has.
-ITEMSIZE = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "uint8": 1, "bool": 1}
+ITEMSIZE = {"float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int32": 4, "int16": 2, "uint8": 1, "bool": 1}

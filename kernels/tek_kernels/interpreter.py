@@ -27,7 +27,11 @@ class _Buffer:
         self.values = np.ndarray(array.shape, dtype, self.memory, _GUARD, strides)
         kind = tl.pointer_type(tl.uint8 if array.dtype == "bool" else getattr(tl, array.dtype))
         # Handed anything with a `data_ptr`, the interpreter would take it for a torch tensor.
-        self.pointer = tl.tensor(TensorHandle(np.array([self.memory.ctypes.data + _GUARD], np.uint64), kind), kind)
+        self.pointer = tl.tensor(TensorHandle(np.array([self.address], np.uint64), kind), kind)
+
+    @property
+    def address(self) -> int:
+        return self.memory.ctypes.data + _GUARD
 
     def overrun(self) -> bool:
         return bool((self.memory[:_GUARD] != _POISON).any() or (self.memory[-_GUARD:] != _POISON).any())
@@ -50,11 +54,13 @@ def execute(plan: Plan, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
     buffers = {name: _Buffer(array, plan.strides.get(name)) for name, array in plan.arrays.items()}
     for name, values in {**inputs, **dict.fromkeys(plan.zeroed, 0)}.items():
         buffers[name].values[...] = values
+    for name, words in plan.tables.items():
+        buffers[name].values[...] = [buffers[word].address if isinstance(word, str) else word for word in words]
     for launch in plan.launches:
         kernel = pkgutil.resolve_name(launch.kernel)
         arguments = _arguments(launch, buffers)
         with np.errstate(all="ignore"):
             kernel[(launch.grid,)](**{name: arguments.get(name) for name in kernel.arg_names})
-        if overrun := [name for name in launch.pointers if buffers[name].overrun()]:
+        if overrun := [name for name, buffer in buffers.items() if buffer.overrun()]:
             raise RuntimeError(f"{launch.kernel} wrote outside {', '.join(overrun)}")
     return {name: buffers[name].values for name in (*plan.outputs, *plan.updated)}

@@ -83,7 +83,8 @@ class Plan:
 
     An op's result holds its `outputs`, each written in full, and the new value of every input in `updated`.
     `zeroed` names the outputs and scratch arrays that must hold zeros before the first launch. `strides` has those,
-    in elements, of inputs that are views.
+    in elements, of inputs that are views. `tables` are int64 vectors that the runner fills: a number stands for
+    itself, and an array's name for its address.
     """
 
     inputs: Mapping[str, Array]
@@ -93,10 +94,12 @@ class Plan:
     zeroed: tuple[str, ...] = ()
     updated: tuple[str, ...] = ()
     strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    tables: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
     @property
     def arrays(self) -> dict[str, Array]:
-        return {**self.inputs, **self.outputs, **self.scratch}
+        tables = {name: Array((len(words),), "int64") for name, words in self.tables.items()}
+        return {**self.inputs, **self.outputs, **self.scratch, **tables}
 
 
 @dataclass(frozen=True)

@@ -113,3 +113,19 @@ ROW_TILES = {
 
 def row_tile_for(kind: str, cols: int) -> RowTile:
     return next((tile for tile in ROW_TILES[kind] if cols <= tile.cols), ROW_TILES[kind][-1])
+
+
+class ListTile(NamedTuple):
+    """For kernels over lists of tensors. A program takes `chunk` elements of one tensor, `block` at a time."""
+
+    chunk: int
+    block: int
+    warps: int
+
+
+LIST_TILES = {
+    "multi_tensor_adam": ListTile(8192, 1024, 8),
+    "multi_tensor_sgd": ListTile(8192, 1024, 8),
+    "multi_tensor_scale": ListTile(8192, 1024, 8),
+    "multi_tensor_l2norm": ListTile(32768, 4096, 8),
+}

@@ -39,6 +39,14 @@ ROPE = 4, 4096, 64, 128
 #: (batch, sequence, vocabulary)
 LOGITS = 2, 4096, 128256
 
+_GPT2_LAYER = [(2304, 768), (2304,), (768, 768), (3072, 768), (3072,), (768, 3072), *[(768,)] * 6]
+_QWEN3_LAYER = [(2048, 1024), (1024, 2048), *[(1024, 1024), (3072, 1024), (1024,), (128,)] * 2, (1024, 3072)]
+#: Every parameter of GPT-2 (148 tensors) and of Qwen3-0.6B (310).
+MODELS: dict[str, list[tuple[int, ...]]] = {
+    "124m": [(50257, 768), (1024, 768), *_GPT2_LAYER * 12, (768,), (768,)],
+    "600m": [(151936, 1024), *_QWEN3_LAYER * 28, (1024,)],
+}
+
 #: Each recipe's class, which has the same name in tek and in Transformer Engine.
 RECIPES = {
     "bf16": "",

@@ -19,6 +19,7 @@ from tek_kernels.quantize import QUANTIZE, Quantize
 from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_perf.casts import SPECS, state_for
+from tek_validation.parity.optimizers import CALLS
 
 _BF16, _TOKENS, _HIDDEN = "bfloat16", 8192, 4096
 _X, _GAMMA = Array((_TOKENS, _HIDDEN), _BF16), Array((_HIDDEN,), _BF16)
@@ -106,5 +107,13 @@ def _products() -> dict[str, Build]:
     }
 
 
+def _lists() -> dict[str, Build]:
+    calls = {name: CALLS[name] for name in ("adam-master", "sgd-momentum", "scale", "l2norm")}
+    return {
+        f"multi_tensor[{name}]": Build(call.op, call.options, host.describe(call.inputs([1])))
+        for name, call in calls.items()
+    }
+
+
 def builds() -> dict[str, Build]:
-    return _casts() | _producers() | _losses() | _products()
+    return _casts() | _producers() | _losses() | _products() | _lists()

@@ -47,18 +47,29 @@ def work(rank):
     }
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def run_ranks(module, folder):
+    """What each of two processes saved. `module` is a script that calls `join_ranks`."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
-    processes = [subprocess.Popen([sys.executable, "-m", __name__, str(i), folder], env=environment) for i in range(2)]
+    processes = [subprocess.Popen([sys.executable, "-m", module, str(i), folder], env=environment) for i in range(2)]
     try:
         assert [process.wait(timeout=240) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def join_ranks(work, rank, folder):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=int(rank))
+    torch.save(work(int(rank)), f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_ranks(__name__, tmp_path_factory.mktemp("ranks"))
 
 
 def whole_batch():
@@ -88,7 +99,4 @@ def test_quantizers_agree_on_amax(ranks):
 
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), sys.argv[2]
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank)
-    torch.save(work(rank), f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    join_ranks(work, *sys.argv[1:])

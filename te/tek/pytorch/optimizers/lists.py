@@ -1,0 +1,166 @@
+"""The runner of ops over lists of tensors. It reads every address anew on each call, so tensors may be replaced."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.pytorch.cuda import driver
+from tek.pytorch.device import arch_of, dtype_name, raw_stream
+from tek.pytorch.optimizers.tables import table_on
+from tek.pytorch.packing import Pack
+from tek.pytorch.runner import Program
+from tek.pytorch.tensor.base import QuantizedTensor, plain
+from tek_kernels import choices
+from tek_kernels.compiler import compile_plan
+from tek_kernels.hardware import why_no_kernels
+from tek_kernels.multi_tensor import named
+from tek_kernels.multi_tensor.options import scalars
+from tek_kernels.plan import Array, Op
+
+TensorLists = Mapping[str, Sequence[Tensor]]
+_ORDINARY = {Tensor, torch.nn.Parameter}
+_dtype = operator.attrgetter("dtype")
+#: For each list, its name, its type and its tensors' sizes.
+_Layout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
+
+
+class _Launcher:
+    """An op planned and compiled for one layout. The options' numbers are filled in at each launch."""
+
+    def __init__(self, op: Op, options: Any, layout: _Layout, singles: _Layout, device: torch.device) -> None:
+        lists = {name: [Array((size,), dtype_name(dtype)) for size in sizes] for name, dtype, sizes in layout}
+        inputs = named(lists) | {name: Array(size, dtype_name(dtype)) for name, dtype, size in singles}
+        self.plan = op.plan(options, inputs, arch_of(device))
+        self.device, self.updated = device, {name.partition(".")[0] for name in self.plan.updated}
+        self.binaries = () if why_no_kernels(arch_of(device)) else compile_plan(self.plan, arch_of(device))
+        self._numbers = tuple(word for word in self.plan.tables["table"] if isinstance(word, int))
+        self._scratch = Pack(self.plan.scratch)
+        if self.binaries:
+            choices.record("pytorch", f"{op.name} {options.label}", "Triton kernel")
+
+    def launch(self, options: Any, lists: TensorLists, singles: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        plan, device, stream = self.plan, self.device, raw_stream(self.device.index)
+        table = table_on(device, stream, (*self._numbers, *map(Tensor.data_ptr, itertools.chain(*lists.values()))))
+        outputs = {name: torch.empty(x.shape, dtype=torch.float32, device=device) for name, x in plan.outputs.items()}
+        addresses = {name: x.data_ptr() for name, x in {"table": table, **singles, **outputs}.items()}
+        if plan.scratch:
+            scratch = torch.empty(self._scratch.nbytes, dtype=torch.uint8, device=device)
+            addresses |= {name: scratch.data_ptr() + offset for name, offset in self._scratch.offsets.items()}
+        for name in plan.zeroed:
+            driver.zero(addresses[name], plan.scratch[name].nbytes, stream, device.index)
+        for launch, binary in zip(plan.launches, self.binaries, strict=True):
+            filled = replace(launch, scalars=scalars(options)) if launch.scalars else launch
+            kernel = driver.Kernel(binary, filled, device.index)
+            kernel.launch(stream, [addresses[name] for name in kernel.pointers])
+        return outputs
+
+
+# A plan holds a name for each tensor, so few are kept.
+_launcher = functools.lru_cache(maxsize=128)(_Launcher)
+
+
+def local(x: Any) -> Any:
+    """A DTensor's shard."""
+    return getattr(x, "_local_tensor", x)
+
+
+def _usable(x: Tensor, name: str) -> Tensor:
+    """x itself where a kernel can use it, and otherwise a copy."""
+    if isinstance(x, QuantizedTensor):
+        return x.dequantize(dtype=torch.float32)
+    if plain(x, name).layout is not torch.strided:
+        raise TypeError(f"{name} is {x.layout}; accepted: a dense tensor")
+    if x.numel() and not (x.data_ptr() or x.is_meta):
+        raise ValueError(f"{name} has had its memory freed; accepted: a tensor with memory")
+    return x.contiguous()
+
+
+def _is_usable(members: Sequence[Tensor]) -> bool:
+    try:
+        return (
+            _ORDINARY.issuperset(map(type, members))
+            and all(map(Tensor.is_contiguous, members))
+            and all(map(Tensor.data_ptr, members))
+        )
+    except RuntimeError:  # a sparse tensor has neither
+        return False
+
+
+class Call:
+    """An op on lists whose tensors are checked, and sorted into one part for each combination of types and device.
+
+    Making one changes nothing, so a step can check all its calls before it runs any.
+    """
+
+    def __init__(self, op: Op, options: Any, lists: TensorLists, **singles: Tensor | None) -> None:
+        self._op, self._options, self._copies = op, options, list[tuple[str, Tensor, Tensor]]()
+        self._singles = {name: x for name, x in singles.items() if x is not None}
+        for name, x in self._singles.items():
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{op.name}: {name} is a {type(x).__name__}; accepted: a tensor of one element")
+        count = len(next(iter(lists.values())))
+        ready = {name: self._prepare(name, members, count) for name, members in lists.items()}
+        #: The indices that each part has.
+        self.indices = self._sort(ready) if count else []
+        if len(self.indices) > 1:
+            parts = [{name: [members[i] for i in part] for name, members in ready.items()} for part in self.indices]
+        else:
+            parts = [ready] * len(self.indices)
+        self._parts = [(self._plan(part), part) for part in parts]
+
+    def _prepare(self, name: str, members: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+        if len(members) != count:
+            raise ValueError(f"{self._op.name}: {name} has {len(members)} tensors; accepted: {count}, like the first")
+        if _is_usable(members):
+            return members
+        given = list(map(local, members))
+        ready = [_usable(x, f"{self._op.name}: {name}[{index}]") for index, x in enumerate(given)]
+        self._copies += [(name, x, copy) for x, copy in zip(given, ready, strict=True) if copy is not x]
+        return ready
+
+    def _sort(self, lists: TensorLists) -> list[Sequence[int]]:
+        (first, places), *others = ((name, [*map(Tensor.get_device, members)]) for name, members in lists.items())
+        for name, found in others:
+            if found != places:
+                index = list(map(operator.eq, found, places)).index(False)
+                got, wanted = (lists[key][index].device for key in (name, first))
+                raise ValueError(f"{self._op.name}: {name}[{index}] is on {got}; accepted: {wanted}, like {first}")
+        columns = [places, *(list(map(_dtype, members)) for members in lists.values())]
+        if not (mixed := [column for column in columns if column.count(column[0]) < len(column)]):
+            return [range(len(places))]
+        parts: dict[tuple[Any, ...], list[int]] = {}
+        for index, kind in enumerate(zip(*mixed, strict=True)):
+            parts.setdefault(kind, []).append(index)
+        return list(parts.values())
+
+    def _plan(self, lists: TensorLists) -> _Launcher:
+        layout = tuple((name, members[0].dtype, tuple(map(Tensor.numel, members))) for name, members in lists.items())
+        singles = tuple((name, x.dtype, (x.numel(),)) for name, x in self._singles.items())
+        device, options = next(iter(lists.values()))[0].device, self._options
+        for name, x in self._singles.items():
+            if x.device != device:
+                raise ValueError(f"{self._op.name}: {name} is on {x.device}; accepted: {device}, like the lists")
+        fixed = type(options)(fmt=options.fmt) if hasattr(options, "fmt") else type(options)()
+        return _launcher(self._op, fixed, layout, singles, device)
+
+    def run(self) -> list[dict[str, Tensor]]:
+        """The outputs of each part."""
+        results = []
+        for launcher, lists in self._parts:
+            if launcher.binaries:
+                with torch.cuda.device(launcher.device.index):
+                    results.append(launcher.launch(self._options, lists, self._singles))
+            else:
+                program = Program(self._op, self._options, launcher.plan.inputs, launcher.device)
+                outputs = program.call(*named(lists).values(), *self._singles.values())
+                results.append(dict(zip(program.results, outputs, strict=True)))
+        for name, x, copy in self._copies:
+            if name in self._parts[0][0].updated:
+                x.detach().copy_(copy)
+        return results
