@@ -4,7 +4,19 @@ import importlib
 from types import ModuleType
 
 from tek.common import environment
-from tek.jax import attention, cpp_extensions, debug, dense, quantize, sharding, softmax
+from tek.jax import (
+    activation,
+    attention,
+    cpp_extensions,
+    debug,
+    dense,
+    layernorm,
+    layernorm_dense,
+    layernorm_mlp,
+    quantize,
+    sharding,
+    softmax,
+)
 from tek.jax.quantize.helper import NVTE_FP8_COLLECTION_NAME, autocast, fp8_autocast, update_collections
 from tek.jax.scaled import scaled_matmul
 from tek.jax.sharding import MeshResource
@@ -12,12 +24,16 @@ from tek.jax.sharding import MeshResource
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
+    "activation",
     "attention",
     "autocast",
     "cpp_extensions",
     "debug",
     "dense",
     "fp8_autocast",
+    "layernorm",
+    "layernorm_dense",
+    "layernorm_mlp",
     "quantize",
     "scaled_matmul",
     "sharding",

@@ -128,7 +128,7 @@ def with_sharding_constraint(x: jax.Array, pspec: PartitionSpec | None) -> jax.A
 
 
 def resolve_logical_axes(names: Sequence[str | None] | None, ndim: int) -> PartitionSpec | None:
-    """By Flax's logical axis rules where some are active, and else by the `MeshResource`. None without names or mesh."""
+    """By Flax's logical axis rules if any are active, else by the `MeshResource`. None without names or mesh."""
     if not names:
         return None
     if len(names) != ndim:
@@ -196,7 +196,7 @@ def get_active_resource_axis(resource_name: str) -> MeshAxis:
 
 
 def lax_paral_op(x: Any, ops: Callable[..., Any], mesh_resource: MeshAxis, mesh: Any, **kwargs: Any) -> Any:
-    """A collective such as `jax.lax.psum` along the axis `mesh_resource`, inside `shard_map`. None leaves x as it is."""
+    """A collective such as `jax.lax.psum` along the axis `mesh_resource`, inside `shard_map`. None does nothing."""
     return ops(x, mesh_resource, **kwargs) if _sizes(mesh_resource, mesh) else x
 
 

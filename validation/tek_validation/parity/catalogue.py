@@ -169,6 +169,8 @@ ALL_WIDENINGS = list(
 )
 
 
+#: For an op that the quick suite has already run through PyTorch: XLA's compiles would double its time.
+EVERY_TARGET = "interpreter", "pytorch", pytest.param("jax", marks=pytest.mark.full)
 #: On a GPU, a pass by a reference would say nothing about the kernels.
 NO_SLOW_FALLBACK = pytest.mark.filterwarnings("error::tek_kernels.choices.SlowFallbackWarning")
 

@@ -1,7 +1,7 @@
-"""Run a PyTorch module and its model on the same parameters, inputs and upstream gradients."""
+"""Run a module, in either frontend, and its model on the same parameters, inputs and upstream gradients."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 import tek.pytorch as te
 from tek.common.recipe import Recipe
 from tek.common.scheme import resolve
+from tek.convert.entries import as_numpy, as_tensor
 from tek_validation.parity import budgets
 from tek_validation.parity.module_models import Model
-from tek_validation.parity.modules import BATCH, HEAD_SIZE, HIDDEN, LENGTHS, MEMORY, SEQUENCE, Module
+from tek_validation.parity.modules import BATCH, HIDDEN, LENGTHS, MEMORY, SEQUENCE, Module
 from tek_validation.parity.noise import Exact, Noisy
 from tek_validation.parity.on_pytorch import without_tf32
 
@@ -20,6 +21,8 @@ Results = dict[str, Tensor]
 
 _NOISY_RUNS = 8
 _DIFFERENTIATED = ("x", "encoder_output")
+#: RoPE's slowest pair of channels turns this many times more slowly than its fastest.
+_SLOWEST = 100
 
 
 class Distance(NamedTuple):
@@ -52,7 +55,8 @@ def _inputs(module: Module) -> dict[str, Any]:
         starts = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32)
         inputs |= {"cu_seqlens_q": starts, "cu_seqlens_kv": starts, "max_seqlen_q": SEQUENCE, "max_seqlen_kv": SEQUENCE}
     if module.rotary:
-        angles = torch.outer(torch.arange(SEQUENCE), torch.logspace(0, -2, int(module.rotary * HEAD_SIZE) // 2))
+        pairs = int(module.rotary * module.options["kv_channels"]) // 2
+        angles = torch.outer(torch.arange(SEQUENCE), torch.logspace(0, -1, pairs, _SLOWEST))
         paired = angles.repeat_interleave(2, 1) if module.options.get("rotary_pos_interleaved") else angles.repeat(1, 2)
         inputs["rotary_pos_emb"] = paired[:, None, None]
     return inputs
@@ -67,8 +71,13 @@ def _differentiate(function: Callable[..., Any], inputs: dict[str, Any], paramet
     upstream = [_normal(3 + i, *y.shape).to(y) for i, y in enumerate(outputs)]
     leaves |= parameters
     gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
-    names = [*(f"output {i}" for i in range(len(outputs))), *(f"gradient of {name}" for name in leaves)]
-    return {name: value.detach() for name, value in zip(names, [*outputs, *gradients], strict=True)}
+    return _named(outputs, dict(zip(leaves, gradients, strict=True)))
+
+
+def _named(outputs: Sequence[Tensor], gradients: Mapping[str, Tensor]) -> Results:
+    results = {f"output {i}": y for i, y in enumerate(outputs)}
+    results |= {f"gradient of {name}": gradient for name, gradient in gradients.items()}
+    return {name: value.detach() for name, value in results.items()}
 
 
 class Trial:
@@ -80,9 +89,9 @@ class Trial:
             value = _parameter(seed, name, parameter.shape, module.options.get("zero_centered_gamma", False))
             parameter.data.copy_(value)
             self._parameters[name] = value.requires_grad_()
+        self._steps = 2 if recipe and recipe.delayed() else 1  # the first fills the history
 
-    def _run_ours(self) -> Results:
-        """Under delayed scaling, a first step fills the history."""
+    def in_pytorch(self) -> Results:
         dtype = getattr(torch, self._dtype)
         inputs = {
             name: x.to(self._device, dtype if name in _DIFFERENTIATED else x.dtype) if isinstance(x, Tensor) else x
@@ -95,20 +104,47 @@ class Trial:
 
         torch.manual_seed(0)  # for stochastic rounding
         with without_tf32():
-            for _ in range(2 if self._recipe and self._recipe.delayed() else 1):
+            for _ in range(self._steps):
                 results = _differentiate(forward, inputs, dict(self._ours.named_parameters()))
-        if wrong := [name for name, value in results.items() if value.dtype != dtype]:
-            raise AssertionError(f"{wrong[0]} is {results[wrong[0]].dtype}, not {dtype}")
+        return self._checked(results)
+
+    def in_flax(self, frontend: Any) -> Results:
+        """The results of the Flax module with the same parameters, by way of `tek.convert`."""
+        from tek_validation.parity.flax_calls import FlaxCall
+
+        def arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+            return {name: as_numpy(x.to(getattr(torch, self._dtype))) for name, x in tensors.items()}
+
+        call = FlaxCall(self._module.name, self._module.options, self._dtype, self._recipe)
+        if self._module.rotary:
+            pairs = self._module.options["kv_channels"] // 2
+            call.fields |= {
+                "enable_rotary_pos_emb": True,
+                "rotary_pos_emb_windows": (1, _SLOWEST ** (pairs / (pairs - 1))),
+            }
+        inputs = arrays({name: self._inputs[name] for name in _DIFFERENTIATED if name in self._inputs})
+        with frontend.training(self._recipe):
+            outputs, gradients, _ = call.train(
+                arrays(self._parameters), [inputs] * self._steps, lambda i, shape: _normal(3 + i, *shape).numpy()
+            )
+        return self._checked(_named([*map(as_tensor, outputs)], {name: as_tensor(x) for name, x in gradients.items()}))
+
+    def _checked(self, results: Results) -> Results:
+        if wrong := [name for name, value in results.items() if value.dtype != getattr(torch, self._dtype)]:
+            raise AssertionError(f"{wrong[0]} is {results[wrong[0]].dtype}, not {self._dtype}")
         return {name: value.double().cpu() for name, value in results.items()}
 
     def _run_model(self, arithmetic: Exact) -> Results:
         model = getattr(Model(self._module.options, self._parameters, arithmetic), self._module.name)
         return _differentiate(model, self._inputs, self._parameters)
 
-    def distances(self, arch: int) -> dict[str, Distance]:
-        """How far each of the module's results is from the exact model's, and how far it may be."""
+    def distances(self, arch: int, got: Results | None = None, origin: Results | None = None) -> dict[str, Distance]:
+        """How far each result is from the exact model's, and how far it may be. By default they are PyTorch's.
+
+        With an `origin`, the error is the distance from that instead.
+        """
         scheme = resolve(self._recipe) if self._recipe else None
-        got, want = self._run_ours(), self._run_model(Exact())
+        got, want = got or self.in_pytorch(), self._run_model(Exact())
         noisy = [self._run_model(Noisy(self._dtype, scheme, arch, seed)) for seed in range(_NOISY_RUNS)]
         distances = {}
         for name, exact in want.items():
@@ -116,5 +152,5 @@ class Trial:
                 raise AssertionError(f"{name} has the shape {got[name].shape}, not {exact.shape}")
             budget = budgets.propagated([float((run[name] - exact).norm()) for run in noisy], exact.numel())
             size = max(float(exact.norm()), budget)
-            distances[name] = Distance(float((got[name] - exact).norm()) / size, budget / size)
+            distances[name] = Distance(float((got[name] - (origin or want)[name]).norm()) / size, budget / size)
         return distances

@@ -1,4 +1,4 @@
-"""The PyTorch modules that rung 3 checks, with their arguments."""
+"""The modules that rung 3 checks, with the arguments of the PyTorch ones."""
 
 from typing import Any, NamedTuple
 
@@ -68,3 +68,14 @@ MODULES = NORMS | {
     "layer-post_norm": _layer(output_layernorm=True),
     "layer-residual_after_norm": _layer(apply_residual_connection_post_layernorm=True),
 }
+#: These use a QK norm, a packed batch or parallel blocks, which Flax's modules have no field for.
+_NOT_IN_FLAX = "attention-l2", "layer-qk_norm", "layer-qk_norm_before_rope", "layer-thd", "layer-parallel"
+
+
+def _as_in_flax(module: Module) -> Module:
+    """There, RoPE turns whole heads, and a layer's heads divide its hidden size."""
+    sized = {"kv_channels": HIDDEN // HEADS} if module.name == "TransformerLayer" else {}
+    return Module(module.name, module.options | sized, float(module.rotary > 0))
+
+
+FLAX_MODULES = {name: _as_in_flax(module) for name, module in MODULES.items() if name not in _NOT_IN_FLAX}

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,8 @@ from tek.jax.quantize import QuantizerFactory, ScaledTensor1x, ScalingMode
 from tek_kernels.formats import FORMATS
 from tek_kernels.plan import Op
 from tek_kernels.spec import QuantSpec
+from tek_validation.parity import flax_calls
+from tek_validation.parity.recordings import Recording
 from tek_validation.parity.targets import Batch, Frontend, Step, cpu_name
 
 _STATE = te.NVTE_FP8_COLLECTION_NAME
@@ -90,6 +92,18 @@ class Adapter(Frontend):
             tensor = jax.jit(lambda quantizer, x: quantizer.quantize(x))(quantizer, self.put(x))
         return _stored(spec, "row", tensor.rowwise_tensor) | _stored(spec, "col", tensor.colwise_tensor)
 
+    @contextlib.contextmanager
+    def training(self, recipe: Recipe | None) -> Iterator[None]:
+        # An unquantized FP32 layer follows JAX's default, which is TF32. A quantized one must choose for itself.
+        precision = contextlib.nullcontext() if recipe else jax.default_matmul_precision("highest")
+        with jax.default_device(self._device), precision, te.autocast(enabled=recipe is not None, recipe=recipe):
+            yield
+
+    def replay(self, recording: Recording) -> dict[str, np.ndarray]:
+        """The last step of a recording of a PyTorch module, through the Flax module that corresponds to it."""
+        with self.training(recording.recipe):
+            return flax_calls.replay(recording)
+
     def _train(
         self, recipe: Recipe | None, weight: np.ndarray, bias: np.ndarray, batches: Sequence[Batch]
     ) -> list[Step]:
@@ -102,10 +116,8 @@ class Adapter(Frontend):
             y, backward = jax.vjp(lambda variables, x: layer.apply(variables, x, rngs=rngs), variables, x)
             return y, *backward(grad)
 
-        # An unquantized FP32 layer follows JAX's default, which is TF32. A quantized one must choose for itself.
-        precision = contextlib.nullcontext() if recipe else jax.default_matmul_precision("highest")
         steps, state = [], {}
-        with jax.default_device(self._device), precision, te.autocast(enabled=recipe is not None, recipe=recipe):
+        with self.training(recipe):
             if recipe and recipe.delayed():
                 state = jax.jit(lambda x: layer.init(jax.random.key(0), x)[_STATE])(self.put(batches[0].x))
             for batch in batches:

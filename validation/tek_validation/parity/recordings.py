@@ -34,8 +34,12 @@ CASTS = {
     "cast_nvfp4_d2": nvfp4(square=True),
 }
 LAYERS = ("fp8_delayed", "fp8_current", "fp8_block", "linear_split")
-#: Everything else: calls that only the PyTorch frontend has.
+#: Everything else: calls of PyTorch's modules and functions.
 CALLS = sorted({path.stem for path in FOLDER.glob("*.safetensors")} - {*CASTS, *LAYERS})
+#: Those that a Flax module can repeat. It has no QK norm.
+FLAX_CALLS = [
+    name for name in CALLS if name.startswith(("layer_", "mlp_", "norm_", "fp8_mlp")) and "qk_norm" not in name
+]
 
 _TYPES = {"F32": "f4", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8", "BOOL": "?", "U8": "u1", "F8_E4M3": "u1"}
 _RECORDED_AS = {

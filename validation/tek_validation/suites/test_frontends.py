@@ -1,12 +1,15 @@
 """PyTorch against JAX: the same weights and input give the same bytes, results and scaling state."""
 
+from dataclasses import replace
+
 import pytest
 
 from tek.common.scheme import resolve
 from tek_validation.parity import budgets, samples
-from tek_validation.parity.catalogue import DEFAULT_RECIPES, RECIPES, case, deterministic
+from tek_validation.parity.catalogue import DEFAULT_RECIPES, NO_SLOW_FALLBACK, RECIPES, case, deterministic
 from tek_validation.parity.compare import expect_identical, worst_line_error
 from tek_validation.parity.models import arithmetic_budget, gemms, quantized_linear
+from tek_validation.parity.modules import FLAX_MODULES
 from tek_validation.parity.problems import uneven_problem
 from tek_validation.parity.recordings import without_padding
 from tek_validation.parity.targets import FRONTENDS, open_frontend
@@ -49,3 +52,21 @@ def test_same_training(frontends, name, evidence):
         if scheme.delayed:
             assert first.state, "no scaling state was read"
             expect_identical(evidence, "scaling state" + suffix, first.state, second.state)
+
+
+@pytest.mark.full
+@NO_SLOW_FALLBACK
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["unquantized", *DEFAULT_RECIPES])
+@pytest.mark.parametrize("module", ["layer-llama", "layer-decoder"])
+def test_same_layer(frontends, module, name, dtype, evidence):
+    """A last bit that differs can change a code, and that others, so at worst their rounding errors are independent."""
+    from tek_validation.parity.module_trials import Trial
+
+    pytorch, jax = sorted(frontends, key=lambda frontend: frontend.name != "pytorch")
+    recipe = deterministic(RECIPES[name]) if name in RECIPES else None
+    if name == "nvfp4" and dtype == "float32":  # the Hadamard transform takes BF16 only
+        recipe = replace(recipe, disable_rht=True)
+    trial = Trial(FLAX_MODULES[module], dtype, recipe, pytorch.torch_device)
+    for key, (gap, budget) in trial.distances(pytorch.arch, trial.in_flax(jax), trial.in_pytorch()).items():
+        evidence.error(key, gap, 2**0.5 * budget)

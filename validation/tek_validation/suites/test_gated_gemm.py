@@ -15,7 +15,7 @@ from tek_kernels.layout import copy_arrays
 from tek_kernels.quantize import Output, Quantize
 from tek_kernels.spec import QuantSpec
 from tek_validation.parity import budgets, samples
-from tek_validation.parity.catalogue import case
+from tek_validation.parity.catalogue import EVERY_TARGET, case
 from tek_validation.parity.compare import expect_identical, worst_line_error
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
@@ -44,7 +44,7 @@ PROBLEMS = {
     "no-tokens": (options_for("delayed"), 0, 128, 32),
 }
 TRAINING = tuple(PROBLEMS)[:5]
-TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
+TARGETS = pytest.mark.parametrize("target", EVERY_TARGET, indirect=True)
 
 
 def draw(options, rows, cols, depth):
@@ -107,7 +107,7 @@ def test_nan_reaches_the_copies(target, name):
 
 @pytest.mark.full
 @pytest.mark.gpu
-@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+@pytest.mark.parametrize("frontend", ["pytorch", "jax"], indirect=True)
 @pytest.mark.parametrize("name", TRAINING)
 def test_many_tiles(frontend, name, evidence):
     frontend.require_gpu()

@@ -1,11 +1,11 @@
-"""Rung 3 for PyTorch's norms, MLP, attention and transformer layer, against an FP64 model."""
+"""Rung 3 for the norms, MLP, attention and transformer layer, against an FP64 model."""
 
 import pytest
 
 from tek_validation.parity.catalogue import DEFAULT_RECIPES, NO_SLOW_FALLBACK, RECIPES, case
-from tek_validation.parity.modules import MODULES, NORMS
+from tek_validation.parity.modules import FLAX_MODULES, MODULES, NORMS
 
-pytestmark = [pytest.mark.parametrize("frontend", ["pytorch"], indirect=True), NO_SLOW_FALLBACK]
+pytestmark = NO_SLOW_FALLBACK
 
 DTYPES = ("float32", "float16", "bfloat16")
 QUICK = {
@@ -39,10 +39,28 @@ CLAIMS |= {(name, "bfloat16", None): ("te-2.13", 2656) for name in ("mlp-glu", "
 @pytest.mark.parametrize(
     "name, dtype, recipe", [case("-".join(filter(None, c)), *c, quick=c in QUICK, claim=CLAIMS.get(c)) for c in CASES]
 )
+@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_module(frontend, name, dtype, recipe, evidence):
     from tek_validation.parity.module_trials import Trial
 
-    distances = Trial(MODULES[name], dtype, RECIPES.get(recipe), frontend.torch_device).distances(frontend.arch)
+    trial = Trial(MODULES[name], dtype, RECIPES.get(recipe), frontend.torch_device)
+    expect_within_budgets(evidence, trial.distances(frontend.arch), recipe)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name, dtype, recipe", [case("-".join(filter(None, c)), *c) for c in CASES if c[0] in FLAX_MODULES]
+)
+@pytest.mark.parametrize("frontend", ["jax"], indirect=True)
+def test_flax_module(frontend, name, dtype, recipe, evidence):
+    torch = pytest.importorskip("torch", reason="torch is not installed, and the FP64 model is written in it")
+    from tek_validation.parity.module_trials import Trial
+
+    trial = Trial(FLAX_MODULES[name], dtype, RECIPES.get(recipe), torch.device("cpu"))
+    expect_within_budgets(evidence, trial.distances(frontend.arch, trial.in_flax(frontend)), recipe)
+
+
+def expect_within_budgets(evidence, distances, recipe):
     for key, (error, budget) in distances.items():
         evidence.error(key, error, budget)
     if recipe:

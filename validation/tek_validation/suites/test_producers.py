@@ -12,13 +12,12 @@ from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.spec import QuantSpec
 from tek_validation.parity import budgets, samples
 from tek_validation.parity.casts import expect_column_sums, values_of
-from tek_validation.parity.catalogue import DEFAULT_SPECS, case, nvfp4
+from tek_validation.parity.catalogue import DEFAULT_SPECS, EVERY_TARGET, case, nvfp4
 from tek_validation.parity.compare import expect_identical, relative_error
 from tek_validation.parity.producers import Maker, norm_model, normal
 from tek_validation.suites.test_compile import LOCAL, expect_builds
 
-#: JAX has no layer that uses these ops.
-targets = pytest.mark.parametrize("target", ["interpreter", "pytorch"], indirect=True)
+targets = pytest.mark.parametrize("target", EVERY_TARGET, indirect=True)
 
 RMS, LAYER = Norm(rms=True), Norm(zero_centered=True, eps=0.01)
 SWIGLU, GELU = Activation("swiglu"), Activation("gelu")

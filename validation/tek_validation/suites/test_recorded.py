@@ -11,6 +11,7 @@ from tek_validation.parity.recordings import (
     CALLS,
     CAST_SCALE,
     CASTS,
+    FLAX_CALLS,
     LAYERS,
     recorded_call,
     recorded_cast,
@@ -73,6 +74,17 @@ def test_layer(frontend, name, evidence):
 @pytest.mark.parametrize("name", [case(name, name, quick=name in QUICK_CALLS) for name in CALLS])
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_call(frontend, name, evidence):
+    expect_replayed(evidence, frontend, name)
+
+
+@NO_SLOW_FALLBACK
+@pytest.mark.parametrize("name", [case(name, name, quick=name == "layer_llama") for name in FLAX_CALLS])
+@pytest.mark.parametrize("frontend", ["jax"], indirect=True)
+def test_converted_call(frontend, name, evidence):
+    expect_replayed(evidence, frontend, name)
+
+
+def expect_replayed(evidence, frontend, name):
     recording = recorded_call(name)
     got, want = frontend.replay(recording), recording.folder("want")
     floor = 1e-3 * np.linalg.norm(want["out0"].astype(np.float64))  # some gradients are zero but for rounding

@@ -10,7 +10,7 @@ from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_kernels.spec import QuantSpec
 from tek_validation.parity import budgets, samples
-from tek_validation.parity.catalogue import case, nvfp4
+from tek_validation.parity.catalogue import EVERY_TARGET, case, nvfp4
 from tek_validation.parity.compare import expect_identical
 from tek_validation.parity.rope import Problem, expect_rotated, model
 from tek_validation.suites.test_compile import LOCAL, expect_builds
@@ -35,7 +35,7 @@ PROBLEMS = {
 }
 QUICK = ("grouped", "thd-interleaved")
 CLAIMS = {"many-sequences": ("te-2.19", 3057)} | dict.fromkeys(QUICK, ("tek", "rope"))
-TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
+TARGETS = pytest.mark.parametrize("target", EVERY_TARGET, indirect=True)
 DELAYED = QuantSpec("delayed", "e5m2")
 #: Every layout under one recipe, and every recipe on one layout.
 CASTS = [(name, DELAYED) for name, problem in PROBLEMS.items() if problem.options.groups] + [

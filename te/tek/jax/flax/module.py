@@ -1,9 +1,6 @@
-"""Linen modules that own the state of their quantizers."""
+"""`DenseGeneral`, and the hooks that quantize Flax's own layers. The modules with a norm are found here too."""
 
-import functools
-import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,69 +9,20 @@ from flax import linen as nn
 
 from tek.common.recipe import Recipe
 from tek.jax.dense import dense, normalize_axes
-from tek.jax.quantize import NVTE_FP8_COLLECTION_NAME, QuantizerFactory, QuantizerSet, noop_quantizer_set
-from tek.jax.quantize.quantizer import DelayedScaleQuantizer
-from tek.jax.quantize.reuse import for_one_use
-from tek.jax.sharding import get_sharding_map_logic_axis_to_mesh_axis
+from tek.jax.flax import checks
+from tek.jax.flax.base import DEFAULT_KERNEL_INIT, Projection, TransformerEngineBase, projection
+from tek.jax.flax.normed import LayerNorm, LayerNormDenseGeneral, LayerNormMLP
+from tek.jax.quantize import QuantizerSet, noop_quantizer_set
 
-#: For each member of a `QuantizerSet`, how the names of its variables start.
-_PREFIXES = {"x": "x", "kernel": "kernel", "dgrad": "grad"}
-_RNG_STREAM = "sr_rng"
-
-
-class TransformerEngineBase(nn.Module):
-    """The parent of modules that quantize."""
-
-    def generate_quantizer_set(
-        self,
-        postfix: str = "",
-        variable_collection: str | None = None,
-        quantization_checkpoint_name: str | None = None,
-        fp8_recipe: Recipe | None = None,
-        n_groups: int | None = None,
-    ) -> QuantizerSet:
-        """The quantizers of one GEMM, by `fp8_recipe` or else the active recipe.
-
-        Delayed scaling keeps `{x,kernel,grad}<postfix>_{scale,amax_history}` in `variable_collection`, by default
-        `fp8_metas`. Stochastic rounding draws a key from the stream `sr_rng`, if there is one.
-        """
-        create = functools.partial(
-            QuantizerFactory.create_set,
-            fp8_recipe=fp8_recipe,
-            n_groups=n_groups,
-            checkpoint_name=quantization_checkpoint_name,
-        )
-        quantizers = create()
-        if quantizers is noop_quantizer_set:
-            return quantizers
-        if isinstance(quantizers.x, DelayedScaleQuantizer):
-            return self._with_state(quantizers, variable_collection or NVTE_FP8_COLLECTION_NAME, postfix)
-        if self.has_rng(_RNG_STREAM) and any(getattr(quantizers, member).spec.stochastic for member in _PREFIXES):
-            return create(stochastic_rounding_rng_state=self.make_rng(_RNG_STREAM))
-        return quantizers
-
-    @nn.nowrap
-    def _with_state(self, fresh: QuantizerSet, collection: str, postfix: str) -> QuantizerSet:
-        if not (self.is_mutable_collection(collection) or self.has_variable(collection, f"x{postfix}_scale")):
-            raise ValueError(
-                f"the variables have no {collection!r} for {'/'.join(self.path) or type(self).__name__}; accepted "
-                "under delayed scaling: all the collections of an `init` that ran under the same recipe"
-            )
-        state: dict[str, dict[str, Any]] = {member: {} for member in _PREFIXES}
-        for member, prefix in _PREFIXES.items():
-            for part in ("scale", "amax_history"):
-                initial = functools.partial(getattr, getattr(fresh, member), part)
-                state[member][part] = self.variable(collection, f"{prefix}{postfix}_{part}", initial).value
-        stored = replace(fresh, **{member: replace(getattr(fresh, member), **state[member]) for member in state})
-        # A compact parent makes its children anew at each call. The outermost module lasts as long as `apply` does.
-        root: nn.Module = self
-        while isinstance(root.parent, nn.Module):
-            root = root.parent
-        return for_one_use(stored, root)
-
-
-def _boxed(init: Callable[..., Any], axes: Sequence[str | None] | None) -> Callable[..., Any]:
-    return nn.with_logical_partitioning(init, tuple(axes)) if axes else init
+__all__ = [
+    "DenseGeneral",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "TransformerEngineBase",
+    "make_dot_general_cls",
+    "wrap_function_in_te_state_module",
+]
 
 
 class DenseGeneral(TransformerEngineBase):
@@ -100,26 +48,17 @@ class DenseGeneral(TransformerEngineBase):
     quantization_checkpoint_name: str | None = None
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
-        features = tuple(self.features) if isinstance(self.features, Sequence) else (self.features,)
-        if not features or not all(isinstance(size, numbers.Integral) and size >= 0 for size in features):
-            raise ValueError(f"features is {self.features!r}; accepted: a size, or a sequence of sizes")
-        inputs = jnp.asarray(inputs)
-        if not jnp.issubdtype(inputs.dtype, jnp.floating):
-            raise TypeError(f"inputs has type {inputs.dtype}; accepted: a floating-point type")
-        axis = normalize_axes("axis", self.axis, inputs.ndim)
-        summed = tuple(inputs.shape[i] for i in axis)
-        for name, shape in (("kernel_axes", summed + features), ("bias_axes", features if self.use_bias else ())):
-            if shape and len(getattr(self, name) or shape) != len(shape):
-                raise ValueError(f"{name} is {getattr(self, name)}; accepted: a name for each dimension of {shape}")
-        init = self.kernel_init or nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
-        kernel = self.param("kernel", _boxed(init, self.kernel_axes), summed + features, self.dtype)
-        bias = (
-            self.param("bias", _boxed(self.bias_init, self.bias_axes), features, self.dtype) if self.use_bias else None
+    def _parts(self, summed: tuple[int, ...]) -> Projection:
+        """The variables, for inputs whose summed dimensions have these sizes. A parent may run them its own way."""
+        return projection(
+            self, summed, checks.sizes("features", self.features), self.kernel_init or DEFAULT_KERNEL_INIT
         )
-        # Names that nothing resolves here still label the parameter, for `nn.get_partition_spec`.
-        known = {None, *get_sharding_map_logic_axis_to_mesh_axis()}
-        resolved = nn.get_logical_axis_rules() or known.issuperset(self.kernel_axes or ())
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        inputs = checks.floats("inputs", inputs)
+        axis = normalize_axes("axis", self.axis, inputs.ndim)
+        parts = self._parts(tuple(inputs.shape[i] for i in axis))
+        kernel, bias, quantizers = parts.dense
         y = dense(
             inputs,
             kernel,
@@ -127,23 +66,9 @@ class DenseGeneral(TransformerEngineBase):
             contracting_dims=(axis, tuple(range(len(axis)))),
             transpose_batch_sequence=self.transpose_batch_sequence,
             input_axes=self.input_axes,
-            kernel_axes=self.kernel_axes if resolved else None,
-            quantizer_set=self.generate_quantizer_set(quantization_checkpoint_name=self.quantization_checkpoint_name),
+            quantizer_set=quantizers,
         )
-        return y + self._low_rank(inputs, axis, features, init) if self.enable_low_rank_adaptation else y
-
-    @nn.nowrap
-    def _low_rank(self, inputs: jax.Array, axis: tuple[int, ...], features: tuple[int, ...], init: Any) -> jax.Array:
-        """All features but the last are separate projections, each with factors of its own."""
-        rank, alpha = self.low_rank_adaptation_dim, self.low_rank_adaptation_alpha
-        if not isinstance(rank, numbers.Integral) or rank < 1:
-            raise ValueError(f"low_rank_adaptation_dim is {rank!r}; accepted: a positive integer")
-        a_shape = (*(inputs.shape[i] for i in axis), *features[:-1], rank)
-        a = self.param("lora_a_kernel", init, a_shape, self.dtype)
-        b = self.param("lora_b_kernel", nn.initializers.zeros, (*features[:-1], rank, features[-1]), self.dtype)
-        hidden = dense(inputs, a, contracting_dims=(axis, tuple(range(len(axis)))))
-        y = jnp.einsum("...r,...rf->...f", hidden, b.astype(inputs.dtype))
-        return y if alpha is None else y * (alpha / rank)
+        return parts.adapted(y, inputs, axis)
 
 
 def wrap_function_in_te_state_module(

@@ -29,8 +29,17 @@ def test_version_1_of_the_files_holds_the_forward_value_and_the_gradient_passes_
     assert written() == ["___mlp_out_device0.bin", "___mlp_out_device0_meta.json"]
     assert Path("___mlp_out_device0.bin").read_bytes()[:4] == bytes.fromhex("803f40c0")
     assert json.loads(Path("___mlp_out_device0_meta.json").read_text()) == {
-        **{"version": 1, "name": "../mlp out", "device": 0, "shape": [2, 2], "dtype": "bfloat16"},
-        **{"nans": 1, "infinities": 1, "min": -3, "max": 1, "mean": -1, "std": 2},
+        "version": 1,
+        "name": "../mlp out",
+        "device": 0,
+        "shape": [2, 2],
+        "dtype": "bfloat16",
+        "nans": 1,
+        "infinities": 1,
+        "min": -3,
+        "max": 1,
+        "mean": -1,
+        "std": 2,
     }
     assert_equal(load_array_dump("___mlp_out_device0.bin", (2, 2), jnp.bfloat16), x)
 

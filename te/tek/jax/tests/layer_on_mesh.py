@@ -1,0 +1,141 @@
+"""Checks of a layer and of the helpers that need four devices. `test_layer_on_mesh` runs them on simulated CPUs."""
+
+import functools
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tek.jax as te
+from tek.jax import sharding
+from tek.jax.debug.experimental import inspect_array, load_array_dump
+from tek.jax.tests.layers import HIDDEN, LLAMA, abstract, layer_of, passes, variables_of
+from tek.jax.tests.support import CURRENT, DELAYED, assert_close, assert_equal, normal
+
+X, GRAD = normal(4, 32, HIDDEN), normal(4, 32, HIDDEN, seed=1)
+BOTH = "a", "b"
+
+
+def mesh_of(kind=AxisType.Auto):
+    return jax.make_mesh((2, 2), BOTH, (kind, kind))
+
+
+@functools.cache
+def unsharded(name):
+    layer, recipe = layer_of(**LLAMA | {"num_gqa_groups": 2}), {"delayed": DELAYED, "current": CURRENT}[name]
+    with te.autocast(True, recipe):
+        variables = variables_of(layer, X)
+        return layer, recipe, variables, jax.jit(functools.partial(passes, layer.apply))(variables, X, GRAD)
+
+
+def in_shard_map(name):
+    """The batch is divided over a tuple of axes, and the gradient is taken outside."""
+    layer, recipe, variables, expected = unsharded(name)
+    with jax.set_mesh(mesh_of()), te.autocast(True, recipe, te.MeshResource(dp_resource=BOTH)):
+        apply = jax.shard_map(layer.apply, in_specs=(P(), P(BOTH)), out_specs=P(BOTH))
+        assert_close(jax.jit(functools.partial(passes, apply))(variables, X, GRAD), expected, 1e-5)
+
+
+def by_logical_axes(roles, tokens, **fields):
+    layer, recipe, variables, expected = unsharded("delayed")
+    layer, mesh = layer.copy(**fields), mesh_of()
+    with (
+        jax.set_mesh(mesh),
+        te.autocast(True, recipe, roles),
+        nn.logical_axis_rules(te.flax.extend_logical_axis_rules(())),
+    ):
+        placed = jax.device_put(variables, nn.logical_to_mesh_sharding(nn.get_partition_spec(abstract(layer, X)), mesh))
+        found = jax.jit(functools.partial(passes, layer.apply))(placed, *jax.device_put((X, GRAD), tokens))
+    assert found[0].sharding.is_equivalent_to(NamedSharding(mesh, tokens), 3)
+    assert_close(found, expected, 1e-5)
+
+
+def sizes_and_ranks():
+    mesh = mesh_of()
+    with te.autocast(mesh_resource=te.MeshResource(fsdp_resource=BOTH, tpsp_resource="b")):
+        assert (sharding.tpsp_axis_size(), sharding.get_num_devices_in_mesh(), sharding.num_of_devices()) == (1, 1, 4)
+        with jax.set_mesh(mesh):
+            assert (sharding.tpsp_axis_size(), sharding.dp_or_fsdp_axis_size(), sharding.ep_axis_size()) == (2, 4, 1)
+            assert [*map(sharding.get_active_resource_axis, ("tpsp_resource", "dp_resource"))] == ["b", None]
+            ranks = jax.shard_map(
+                lambda: sharding.get_mesh_axis_rank(("b", "a"))[None], in_specs=(), out_specs=P(BOTH)
+            )()
+    assert ranks.tolist() == [0, 2, 1, 3]
+    turned = jax.sharding.Mesh(np.array(jax.devices())[[1, 2, 0, 3]].reshape(2, 2), BOTH)
+    assert [sharding.get_mesh_axis_rank_host(axis, turned) for axis in ("a", "b", BOTH, None)] == [1, 0, 2, 0]
+    with pytest.raises(ValueError, match="axis is 'c'; accepted"):
+        sharding.get_mesh_axis_size("c", mesh)
+
+
+def reductions():
+    mesh = mesh_of()
+    functions = (
+        sharding.all_reduce_sum_along_dp_fsdp,
+        sharding.all_reduce_sum_along_dp_fsdp_tpsp,
+        sharding.all_reduce_max_along_all_axes_except_PP,
+    )
+    with te.autocast(mesh_resource=te.MeshResource(fsdp_resource="a", tpsp_resource="b", pp_resource="a")):
+        reduce = jax.shard_map(
+            lambda x: [f(x, mesh) for f in functions], mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH)
+        )
+        assert [x.tolist() for x in jax.jit(reduce)(jnp.arange(4))] == [[2, 4, 2, 4], [6] * 4, [1, 1, 3, 3]]
+
+
+def dumps():
+    x, spec, before = normal(4, 6), P("b", "a"), Path.cwd()
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = mesh_of(kind)
+        programs = {
+            "jit": jax.jit(lambda x: inspect_array(x, "jit")),
+            "eager": lambda x: inspect_array(x, "eager"),
+            "manual": jax.jit(
+                jax.shard_map(lambda x: inspect_array(x, "manual"), mesh=mesh, in_specs=spec, out_specs=spec)
+            ),
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            for name, program in programs.items():
+                assert_equal(program(jax.device_put(x, NamedSharding(mesh, spec))), x)
+                jax.effects_barrier()
+                for device, (a, b) in enumerate(np.ndindex(2, 2)):
+                    shard = load_array_dump(f"{name}_device{device}.bin", (2, 3), x.dtype)
+                    assert_equal(shard, x[2 * b : 2 * b + 2, 3 * a : 3 * a + 3])
+            os.chdir(before)
+
+
+QUICK = {
+    "sizes_and_ranks": sizes_and_ranks,
+    "reductions": reductions,
+    "dumps": dumps,
+    "shard_map-delayed": lambda: in_shard_map("delayed"),
+}
+FULL = {
+    "shard_map-current": lambda: in_shard_map("current"),
+    "tuple-of-fsdp-axes": lambda: by_logical_axes(te.MeshResource(fsdp_resource=BOTH), P(BOTH)),
+    "tensor": lambda: by_logical_axes(te.MeshResource(dp_resource="a", tp_resource="b"), P("a")),
+    "sequence": lambda: by_logical_axes(
+        te.MeshResource(fsdp_resource="a", tpsp_resource="b"), P("a", "b"), enable_sequence_parallel=True
+    ),
+}
+
+
+def outcome(name):
+    try:
+        (QUICK | FULL)[name]()
+    except Exception:
+        return traceback.format_exc()
+    return "passed"
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: outcome(name) for name in sys.argv[1:]}))
