@@ -9,6 +9,7 @@ from torch import Tensor
 from tek.debug.features.api import Config, Scheduled, api_method
 from tek.debug.pytorch import ledger, statistics
 from tek.debug.pytorch.statistics import OF_ROUNDING, RECIPES, Rounding
+from tek.pytorch.tensor import Float8TensorStorage
 
 _COLUMNS = "_columnwise"
 
@@ -58,7 +59,11 @@ class LogFp8TensorStats(Scheduled):
         aux_dict.update(dict.fromkeys(("", recipe_name), quantized_tensor))
         for recipe, columnwise in recipes_in_stats:
             key, side = recipe + _COLUMNS * columnwise, "col" if columnwise else "row"
-            if aux_dict.get(key) is None and original_tensor is not None:
+            if aux_dict.get(key) is not None:
+                continue
+            if recipe == recipe_name and isinstance(quantized_tensor, Float8TensorStorage):
+                aux_dict[key] = quantized_tensor  # under one scale, both copies hold the same values
+            elif original_tensor is not None:
                 aux_dict[key] = statistics.trial(original_tensor, quantizer, recipe, side)
         yield aux_dict
 
