@@ -72,17 +72,13 @@ def mode_key(snapshot: tuple[Any, ...], group: Any, calibrating: bool = False) -
     """Empty if `calibrating` a recipe that has no scales to learn."""
     try:
         if calibrating:
-            return _mode(snapshot, group, True).key if scheme_of(snapshot).delayed else ""
+            scheme = scheme_of(snapshot)
+            return _mode(snapshot, group, True).key if scheme.delayed or scheme.factory else ""
         return _mode(snapshot, group).key
     except TypeError:
         # The cache's complaint about a list, say, names no argument. Without the cache, the checks get to speak.
         _mode.__wrapped__(snapshot, group)
         raise
-
-
-@run_while_tracing
-def backward_override(key: str) -> str | None:
-    return MODES[key].scheme.backward_override
 
 
 class Autocast:

@@ -15,7 +15,7 @@ from tek.pytorch.calibration import Observer
 from tek.pytorch.capture import capture
 from tek.pytorch.casting import CachingCaster, Quantizers, make_caster, make_gemms
 from tek.pytorch.custom_recipes.answers import Answers, linear_roles
-from tek.pytorch.custom_recipes.casters import caster_of
+from tek.pytorch.custom_recipes.casters import Calibrating, caster_of
 from tek.pytorch.delayed import Record
 from tek.pytorch.mixed import assemble
 from tek.pytorch.mode import MODES, Mode, mode_key
@@ -40,6 +40,10 @@ def _place(slot: str, gemm: int) -> tuple[str, int]:
     """A slot's direction, "fwd" or "bwd", and its column there."""
     side = SLOTS[slot][0].removeprefix("scaling_")
     return side, SLOTS[slot][1] + gemm * extra_state.WIDTHS[side]
+
+
+def _mode_of(request: DelayedScalingRequest, custom: Mode) -> Mode:
+    return MODES[mode_key(settings(request.recipe()), custom.group, custom.calibrating)]
 
 
 def _resized(history: Tensor, length: int) -> Tensor:
@@ -91,11 +95,9 @@ class LayerState:
         return bound
 
     def _bind_gemm(self, mode: Mode, device: torch.device, gemm: int) -> _ByCaching:
-        if mode.calibrating and (record := self._record(mode, device, "fwd")):
-            observers = (Observer(mode, record, _place(name, gemm)[1]) for name in ("x", "weight"))
-            return dict.fromkeys(
-                (None, True, False), assemble(next(observers), next(observers), IDENTITY, device, None)
-            )
+        if mode.calibrating:
+            x, weight = (self._observer(mode, name, device, gemm) for name in ("x", "weight"))
+            return dict.fromkeys((None, True, False), assemble(x, weight, IDENTITY, device, None))
         x, weight, grad = (self.caster(mode, name, device, gemm) for name in _OPERANDS)
         if mode.scheme.factory:
             fresh = assemble(x, weight, grad, device, mode.scheme.backward_override)
@@ -109,12 +111,22 @@ class LayerState:
             **{first: fresh._replace(weight=CachingCaster(weight, copies, first)) for first in (True, False)},
         }
 
+    def _observer(self, mode: Mode, slot: str, device: torch.device, gemm: int) -> Any:
+        """A slot's caster while calibrating. It quantizes nothing, whatever the recipe."""
+        answer = self._answer(mode, slot, gemm)
+        if isinstance(answer, Quantizer):
+            return Calibrating(answer)
+        mode = _mode_of(answer, mode) if answer else mode
+        record = self._record(mode, device, "fwd")
+        assert record  # no other recipe has a mode for calibrating
+        return Observer(mode, record, _place(slot, gemm)[1])
+
     def _answer(self, mode: Mode, slot: str, gemm: int) -> Quantizer | DelayedScalingRequest | None:
         """What the mode's factory gives for a slot; None under a built-in recipe."""
         if (factory := mode.scheme.factory) is None:
             return None
         if self.answers is None or self.answers.factory != factory:
-            owner = self.owner and self.owner()
+            owner = self.owner() if self.owner else None
             roles = owner._roles if owner is not None else lambda fwd, _: linear_roles(None, fwd, self.gemms)
             self.answers = Answers(factory, roles, self.gemms)
         return self.answers.get(*_place(slot, gemm))
@@ -122,7 +134,7 @@ class LayerState:
     def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Any:
         answer = self._answer(mode, slot, gemm)
         if isinstance(answer, DelayedScalingRequest):
-            mode = MODES[mode_key(settings(answer.recipe()), mode.group)]
+            mode = _mode_of(answer, mode)
         elif answer is not None:
             return caster_of(answer, device)
         side, column = _place(slot, gemm)

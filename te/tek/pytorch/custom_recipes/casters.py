@@ -54,6 +54,17 @@ class UserCaster(Unfused):
         return packed(result, side, spec)
 
 
+class Calibrating(Unfused):
+    """Shows a quantizer each tensor, and leaves that unquantized."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def copies(self, x: Tensor, rows: int, cols: int, row: bool, col: bool) -> list[Tensor]:
+        self.quantizer.calibrate(x.detach())
+        return [x] * (row + col)
+
+
 def _values(name: str, result: Any, side: str, dtype: torch.dtype) -> Tensor:
     if isinstance(result, QuantizedTensorStorage):
         return result._dequantized(dtype, side if result._is_built_in() and result._has(side) else None)

@@ -104,6 +104,8 @@ class WeightedModule(TransformerEngineBaseModule):
             if not isinstance(x, QuantizedTensor) or x.is_meta:
                 return fn(x)
             probe = fn(torch.empty(0, dtype=x.dtype, device=x.device))
+            if probe.dtype not in FLOAT_TYPES:
+                raise TypeError(f"dtype is {probe.dtype}; accepted for a quantized weight: {FLOAT_TYPES}")
             return x.to(probe.device, probe.dtype)
 
         super()._apply(convert, recurse)

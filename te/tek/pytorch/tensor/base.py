@@ -96,7 +96,8 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("a tensor that autograd has computed cannot be deep-copied; accepted: a leaf")
-        result = memo[id(self)] = self._copied().requires_grad_(self.requires_grad)
+        result = memo[id(self)] = self._copied()
+        result.requires_grad_(self.requires_grad)
         result._quantizer, result.grad = copy.deepcopy((self._quantizer, self.grad), memo)
         vars(result).update(copy.deepcopy(self._attributes(), memo))
         return result

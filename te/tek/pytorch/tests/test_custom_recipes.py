@@ -366,3 +366,15 @@ def test_identity_keeps_values_or_rounds_them_to_its_type(device):
     assert_same(IdentityQuantizer(dtype=torch.bfloat16)(x).dequantize(), x.bfloat16().float())
     layer, rounding = make_layer(device).float(), CustomRecipe(lambda role: IdentityQuantizer(dtype=torch.bfloat16))
     torch.testing.assert_close(inside(rounding, layer)(x), layer(x.bfloat16().float()))
+
+
+def test_calibration_quantizes_nothing_and_reaches_each_kind_of_state(device):
+    given = te.Float8Quantizer(torch.ones(1, device=device), torch.zeros(1, device=device), E4M3)
+    custom = by_tensor(input=DelayedScalingRequest, weight=lambda: given, grad_output=IdentityQuantizer)
+    layer, (x, _) = make_layer(device), batch(device)
+    for recipe in (recipes.MXFP8BlockScaling(), custom):
+        with te.autocast(enabled=False, calibrating=True, recipe=recipe):
+            y = layer(x)
+        torch.testing.assert_close(y, layer(x))
+    assert given.amax == layer.weight.abs().max()
+    assert layer.fp8_meta["scaling_fwd"].amax_history[:, 0].max() == x.abs().max()

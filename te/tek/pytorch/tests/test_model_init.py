@@ -276,3 +276,12 @@ def test_compiled_and_recomputed_steps_equal_eager_ones(device, kind, way):
         assert_same(results(model, inside(recipe, forward), *data), results(twin, inside(recipe, twin), *data))
         for each in (model, twin):
             torch.optim.SGD(each.parameters(), 0.003).step()
+
+
+def test_a_weight_that_changes_before_its_backward_pass_is_noticed(device):
+    layer = build(delayed(), device)
+    y = inside(delayed(), layer)(batch(device)[0].requires_grad_())
+    with torch.no_grad():
+        layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

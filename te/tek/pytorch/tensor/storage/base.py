@@ -250,6 +250,7 @@ class QuantizedTensorStorage:
         for name in names:
             old, new = getattr(self, name), getattr(source, name).view(getattr(self, name).shape)
             old.copy_(new if keep is None else torch.where(keep, old, new))
+            torch.autograd.graph.increment_version(old)  # torch does not, below a subclass; a GEMM may have saved it
 
     def copy_from_storage(self, src: "QuantizedTensorStorage") -> None:
         """Overwrite the buffers with those of an object of the same format and shape."""
