@@ -15,7 +15,7 @@ from tek_perf.timing import STOPWATCH
 from tek_validation.evidence import Evidence
 from tek_validation.results import Speed, Status
 
-OURS, COPY = "tek", "device copy"
+OURS, COPY, KERNELS = "tek", "device copy", "its kernels"
 _WARM_UP_STEPS, _ROUNDS = 3, 8
 #: A round is long enough for the clocks to follow its power draw. Short kernels draw little, and each queued
 #: backward pass holds its forward's results.
@@ -103,6 +103,7 @@ class Contest:
             self._profile(side, 0.0 if kernel or host else _REST_SECONDS)
         ours, *rivals = sides
         ratios = [self._ratio(case, ours, rival, host) for rival in rivals]
+        ratios += self._kernel_ratios(case, ours)
         headline = min(ratios, key=lambda speed: (not speed.missed, not speed.goal))
         if self.profiled:
             ratios += [speed for rival in rivals if (speed := self._memory_ratio(case, ours, rival))]
@@ -180,6 +181,13 @@ class Contest:
             return Speed(speedup * ours.step.moved / rival.step.moved, COPY, target, True, mine, ceiling, "GB/s")
         ratio = 1 / speedup if as_cost else speedup
         return Speed(ratio, rival.name, target, not as_cost, 1e3 * ours.seconds, 1e3 * rival.seconds, "ms")
+
+    def _kernel_ratios(self, case: str, ours: Side) -> list[Speed]:
+        """A step's time over that of its own kernels, where that has a target."""
+        busy = sum(kernel["total_ns"] for kernel in ours.details["kernels"]) / 1e9
+        if not busy or (target := self._target(case, KERNELS)) is None:
+            return []
+        return [Speed(ours.seconds / busy, KERNELS, target, False, 1e3 * ours.seconds, 1e3 * busy, "ms")]
 
     def _memory_ratio(self, case: str, ours: Side, rival: Side) -> Speed | None:
         against = f"{rival.name}'s memory"

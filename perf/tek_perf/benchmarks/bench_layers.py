@@ -1,4 +1,4 @@
-"""A transformer layer's forward and backward pass, eager and with no CUDA graphs."""
+"""A transformer layer's forward and backward pass, eager and under CUDA graphs."""
 
 import pytest
 
@@ -25,3 +25,14 @@ def test_step(contest, name):
         sides["torchao"] = lambda: layers.torch_step(shape, device, compiled=True, float8=True)
     sides["torch"] = lambda: layers.torch_step(shape, device)
     contest.run(f"layer {name}", sides, fallback="torch")
+
+
+@pytest.mark.parametrize("name", [case(name, name, quick=False) for name in CASES if name.startswith("small")])
+def test_graphed_step(contest, name):
+    from tek_perf.steps import layers, on_both
+
+    size, recipe = name.split("-")
+    problem = shapes.LAYERS[size], shapes.RECIPES[recipe], contest.device
+    sides = on_both(lambda te: layers.engine_step(te, *problem, graphed=True))
+    sides["torch"] = lambda: layers.torch_step(shapes.LAYERS[size], contest.device)
+    contest.run(f"graphed {name}", sides, fallback="torch")

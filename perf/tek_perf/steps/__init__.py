@@ -38,12 +38,16 @@ def submodule(te: ModuleType, name: str) -> ModuleType:
     return importlib.import_module(f"{te.__name__}.{name}")
 
 
+def recipe_of(te: ModuleType, name: str, **options: Any) -> Any:
+    recipes = importlib.import_module(f"{te.__name__.partition('.')[0]}.common.recipe")
+    return getattr(recipes, name)(**options)
+
+
 def scope(te: ModuleType, recipe: str, **options: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
     """What to run a forward pass in, under the recipe of that class name. An empty one quantizes nothing."""
     if not recipe:
         return contextlib.nullcontext
-    recipes = importlib.import_module(f"{te.__name__.partition('.')[0]}.common.recipe")
-    chosen = getattr(recipes, recipe)(**options)
+    chosen = recipe_of(te, recipe, **options)
     return lambda: te.autocast(enabled=True, recipe=chosen)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tek_perf import peers
 from tek_perf.device import Step
 from tek_perf.shapes import Layer
-from tek_perf.steps import DTYPE, normal, scope, submodule, training_step
+from tek_perf.steps import DTYPE, normal, recipe_of, scope, submodule, training_step
 
 #: Transformer Engine's own initialization, so that every side multiplies values of the same size.
 _WEIGHT_STD = 0.023
@@ -22,7 +22,8 @@ def _input(shape: Layer, device: torch.device) -> Tensor:
     return normal(device, shape.batch, shape.sequence, shape.hidden).requires_grad_()
 
 
-def engine_step(te: ModuleType, shape: Layer, recipe: str, device: torch.device) -> Step:
+def engine_layer(te: ModuleType, shape: Layer, device: torch.device) -> tuple[Any, Tensor, Tensor]:
+    """The layer, its input and its RoPE angles."""
     layer = te.TransformerLayer(
         shape.hidden,
         shape.ffn,
@@ -39,7 +40,16 @@ def engine_step(te: ModuleType, shape: Layer, recipe: str, device: torch.device)
         device=device,
     )
     angles = submodule(te, "attention.rope").RotaryPositionEmbedding(shape.head_size)(shape.sequence).to(device)
-    x, context = _input(shape, device), scope(te, recipe)
+    return layer, _input(shape, device), angles
+
+
+def engine_step(te: ModuleType, shape: Layer, recipe: str, device: torch.device, graphed: bool = False) -> Step:
+    (layer, x, angles), context = engine_layer(te, shape, device), scope(te, recipe)
+    if graphed:  # on samples of their own, so that every side copies its inputs in, as it would in a model
+        samples = (_input(shape, device),), 1, False, {"rotary_pos_emb": angles.clone()}
+        te.make_graphed_callables(
+            layer, *samples, enabled=bool(recipe), recipe=recipe_of(te, recipe) if recipe else None
+        )
 
     def forward() -> Tensor:
         with context():

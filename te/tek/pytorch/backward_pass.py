@@ -1,4 +1,4 @@
-"""The backward pass that is running. A pass that another starts, as a reentrant checkpoint does, is part of that one."""
+"""The backward pass that is running. One that another starts, as a reentrant checkpoint does, is part of that one."""
 
 import contextlib
 import threading

@@ -38,7 +38,7 @@ class Session:
             self.amaxes[record] = record.amax_history[0].clone()
 
     def cached_weight(self, copies: list[Tensor], col: bool, cast: Callable[[bool], list[Tensor]]) -> list[Tensor]:
-        """A weight's copies, at addresses that all microbatches share. A replay may skip the launches that fill them."""
+        """A weight's copies, at addresses that all microbatches share. A replay may skip filling them."""
         if self.graph is None:
             fresh = cast(col)
             if len(fresh) > len(self.weights.get(id(copies), ())):

@@ -188,7 +188,7 @@ def get_cpu_offload_context(
     """
     if offload_weights:
         warnings.warn("offload_weights is deprecated, and has no effect", DeprecationWarning, stacklevel=2)
-    if not (offload_activations or offload_weights):
+    if enabled and not (offload_activations or offload_weights):
         raise ValueError("offload_activations is False, which leaves nothing to offload; accepted: True")
     active, options = enabled and offload_activations, (retain_pinned_cpu_buffers, offload_stream)
     synchronize: Callable[[Any], Any] = _unchanged

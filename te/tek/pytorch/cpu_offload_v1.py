@@ -1,4 +1,4 @@
-"""TE's older path to `tek.pytorch.cpu_offload`. Both are one implementation here, whatever `NVTE_CPU_OFFLOAD_V1` says."""
+"""TE's older path to `tek.pytorch.cpu_offload`. Both are one implementation, whatever `NVTE_CPU_OFFLOAD_V1` says."""
 
 from typing import Any
 

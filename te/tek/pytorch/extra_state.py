@@ -9,6 +9,7 @@ tek adds one entry, `tek_version`, which TE has no use for. A payload without it
 import io
 import math
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,10 @@ class _Writer(pickle._Pickler):
         # Some Pythons pickle an enum as a call of `getattr`, which no restricted reader allows.
         if isinstance(obj, recipes.Format):
             return recipes.Format, (obj.value,)
+        if isinstance(obj, torch.TypedStorage):
+            # torch names a storage, twice, by its address, so that equal states would give different bytes.
+            function, (data,) = obj.__reduce__()
+            return function, (re.sub(rb"X[\x05-\x14]\0\0\0\d{5,20}", b"X\1\0\0\0" + b"0", data, count=2),)
         return NotImplemented
 
 

@@ -27,6 +27,18 @@ def get_default_recipe() -> Recipe:
     return default_recipe(current_arch())
 
 
+def _push(key: str) -> None:
+    state = local.autocast
+    state.outer_keys.append(state.key)
+    state.key = key
+
+
+def _pop() -> str:
+    state = local.autocast
+    left, state.key = state.key, state.outer_keys.pop()
+    return left
+
+
 class autocast(contextlib.ContextDecorator):
     """Inside this context, modules quantize by `recipe`. It nests, and holds for this thread only.
 
@@ -64,12 +76,10 @@ class autocast(contextlib.ContextDecorator):
         else:
             snapshot = settings(get_default_recipe() if self._recipe is None else self._recipe)
             key = mode_key(snapshot, self._group, self._calibrating)
-        state.outer_keys.append(state.key)
-        state.key = key
+        traced.undone_later(_push, key) if _is_compiling() else _push(key)
 
     def __exit__(self, *exception: object) -> None:
-        state = local.autocast
-        left, state.key = state.key, state.outer_keys.pop()
+        state, left = local.autocast, traced.undone_later(_pop) if _is_compiling() else _pop()
         if not left or self._graph or any(state.outer_keys) or state.key:
             return
         if _is_compiling():

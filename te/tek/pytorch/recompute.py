@@ -207,7 +207,7 @@ def before_cast(record: Any) -> bool:
 
 
 def count_exit() -> bool:
-    """Note that the outermost `autocast` exits. Gives whether that is in a first pass, which trains without grad mode."""
+    """Note that the outermost `autocast` exits. Gives whether that is in a first pass that trains under no_grad."""
     if here.replay:
         here.replay.exits += 1
     regions, here.regions = look_around(), ()

@@ -14,12 +14,11 @@ from tek.pytorch.mode import local, untraced
 from tek.pytorch.module import checks
 
 
-def _takes_flag(function: Callable[..., Any]) -> bool:
+def _arguments(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # some built-in functions have none
-        return False
-    return FLAG in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # some built-in functions do not say
+        return []
 
 
 def _itself(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +33,9 @@ class Graphed:
         self._recording, self._stores = recording if captured else None, recording.stores
         self._module = owner if isinstance(owner, torch.nn.Module) else None
         self._training = self._module is not None and self._module.training
-        self._caching, self._unstated, self._takes_flag = caching, unstated, _takes_flag(self.function)
+        self._caching, self._unstated, arguments = caching, unstated, _arguments(self.function)
+        self._takes_flag = any(x.name == FLAG or x.kind is x.VAR_KEYWORD for x in arguments)
+        self._defaults = {x.name: x.default for x in arguments if x.default is not x.empty}
         self.__wrapped__ = self.function  # for `inspect.signature`
 
     @untraced
@@ -44,7 +45,7 @@ class Graphed:
         checks.microbatch_flag(first := kwargs.get(FLAG))
         if first is None and self._caching:
             raise ValueError(f"{FLAG} is None; accepted with cache_quantized_params: True or False")
-        tensors = self._sample.gather(args, kwargs)
+        tensors = self._sample.gather(args, kwargs, self._defaults)
         if self._unstated and local.autocast.key:
             self._unstated = False
             warnings.warn("autocast has no effect on a callable that was graphed without enabled=True", stacklevel=3)

@@ -114,6 +114,24 @@ def _capture(recordings: Sequence[Recording], stages: Sequence[Stage], reuse: bo
             gc.enable()
 
 
+def _warm_up(recordings: Sequence[Recording], iterations: int, parameters: Sequence[Any]) -> None:
+    before = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        for recording in recordings:
+            for _ in range(max(iterations, 1)):  # one finds the parameters, and makes state and plans
+                recording.warm_up()
+        if any(parameter.grad is not None for parameter in parameters):
+            raise NotImplementedError(
+                "a module writes a parameter's grad by itself, as a compiled one with quantized weights does; "
+                "accepted: one that returns its gradients to autograd, or adds them to main_grad"
+            )
+    finally:
+        for parameter, grad in zip(parameters, before, strict=True):
+            parameter.grad = grad
+
+
 def _install(graphed: Graphed, owner: Any) -> Any:
     if not isinstance(owner, Module):
         return graphed
@@ -222,9 +240,8 @@ def make_graphed_callables(
     with _leaving_no_trace(modules, template, device), _graphing(device, pool) as new_graph:
         if pre_warmup_hook:
             pre_warmup_hook()
-        for recording in recordings:
-            for _ in range(max(num_warmup_iters, 1)):  # one finds the parameters, and makes state and plans
-                recording.warm_up()
+        watched = [x for x in modules if isinstance(x, Module) and not capture_time_hooks]  # hooks may write grads
+        _warm_up(recordings, num_warmup_iters, list(torch.nn.ModuleList(watched).parameters()))
         if post_warmup_hook:
             post_warmup_hook()
         if new_graph:

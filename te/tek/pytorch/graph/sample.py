@@ -80,7 +80,7 @@ class Sample:
         remaining: Iterator[Tensor] = iter(tensors)
         return _rebuilt((self._args, self._kwargs | self._flag), lambda _: next(remaining))
 
-    def gather(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    def gather(self, args: tuple[Any, ...], kwargs: dict[str, Any], defaults: Mapping[str, Any]) -> list[Tensor]:
         """A call's tensors, in the sample's order."""
         found: list[Tensor] = []
         if len(args) != len(self._args):
@@ -91,6 +91,8 @@ class Sample:
                 raise TypeError(f"{name} is missing; accepted: a call with every keyword of sample_kwargs")
             _gather(sample, kwargs.get(name), name, found)
         for name, value in kwargs.items():
-            if name not in self._kwargs and name != FLAG and value is not None:
-                raise TypeError(f"{name} is not in sample_kwargs, so the graph would ignore it; accepted: None")
+            if name in self._kwargs or name == FLAG or value is (default := defaults.get(name)):
+                continue
+            if isinstance(value, Tensor) or value != default:
+                raise TypeError(f"{name} is not in sample_kwargs, so the graph would ignore it; accepted: {default!r}")
         return found

@@ -5,10 +5,13 @@ tensors, and no Python of the layers.
 """
 
 import contextlib
+import gc
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tek.pytorch.graph import make
 
 
 def tensors_in(values):
@@ -28,7 +31,7 @@ class RecordedGraph(TorchDispatchMode):
         names = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
         self.undo += [(x.data, x.clone()) for x in tensors_in([given.get(name) for name in names])]
         result = op(*args, **kwargs)
-        aliases = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, result))
+        aliases = tree_map_only(torch.Tensor, lambda x: x.data, (args, kwargs, result))
         self.ops.append((self.skippable, op, *aliases[:2], [] if names else tensors_in(aliases[2])))
         return result
 
@@ -60,3 +63,9 @@ class RecordedGraph(TorchDispatchMode):
 @contextlib.contextmanager
 def recording(device, pool):
     yield RecordedGraph
+
+
+def stand_in(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(make, "_graphing", recording)
+        monkeypatch.setattr(gc, "collect", lambda *_, collect=gc.collect: collect(0))  # a whole one takes 0.2 s

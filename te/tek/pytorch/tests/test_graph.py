@@ -33,10 +33,8 @@ real_graphing = make._graphing
 
 
 @pytest.fixture(autouse=True)
-def _graphs(monkeypatch, device):
-    if device.type == "cpu":
-        monkeypatch.setattr(make, "_graphing", recorder.recording)
-        monkeypatch.setattr(make.gc, "collect", lambda collect=gc.collect: collect(0))  # a whole one takes 0.2 s
+def _graphs(monkeypatch):
+    recorder.stand_in(monkeypatch)
 
 
 def sample(device):
@@ -380,6 +378,14 @@ def test_bad_arguments_are_named_and_change_nothing(device, options, error, mess
     with pytest.raises(error, match=message):
         make_graphed_callables((layer,), (sample(device),), **options)
     assert "forward" not in vars(layer) and not graph.is_graph_capturing()
+
+
+def test_a_module_that_writes_its_own_gradients_is_refused(device):
+    layer = make_layer(device)
+    layer.bias.register_hook(lambda grad: setattr(layer.weight, "grad", torch.ones_like(layer.weight)))
+    with pytest.raises(NotImplementedError, match="writes a parameter's grad"):
+        graphed(layer, device, None)
+    assert layer.weight.grad is None
 
 
 def test_an_unused_input_must_be_allowed(device):
