@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from tek.pytorch.compiled.recorder import recorder
+
 
 class _DefaultDevice(str):
     """Reads as TE's default, but can be told from a caller's own "cuda"."""
@@ -52,7 +54,15 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
         strides = [1]
         for size in shape[:0:-1]:
             strides.insert(0, strides[0] * max(size, 1))
-        return functools.partial(_empty_cuda, tuple(shape), tuple(strides), dtype)
+        new = functools.partial(_empty_cuda, tuple(shape), tuple(strides), dtype)
+
+        def allocate() -> torch.Tensor:
+            x = new()
+            if recorder.active:
+                recorder.allocated(x)
+            return x
+
+        return allocate
     return functools.partial(torch.empty, shape, dtype=dtype, device=device)
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tek.pytorch.casting import Quantizers
-from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.stored import for_weight
 from tek.pytorch.tensor.base import QuantizedTensor, plain
 from tek.pytorch.unquantized import IDENTITY, UNQUANTIZED
@@ -132,13 +131,7 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`Function.apply` first looks for `torch.func` transforms, in Python, which costs as much as a kernel launch."""
     direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-    def apply(*arguments: Any) -> Any:
-        if recorder.active:
-            return recorder.apply(function, direct, arguments)
-        return (function.apply if _is_transformed() else direct)(*arguments)
-
-    return apply
+    return lambda *arguments: (function.apply if _is_transformed() else direct)(*arguments)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, layer: Layer) -> tuple[Any, ...]:
