@@ -5,7 +5,7 @@ from types import ModuleType
 
 from tek.common import environment
 from tek.common.roles import DelayedScalingRequest, QuantizerRequest, QuantizerRole
-from tek.pytorch import cpu_offload, distributed, export, graph, nvtx, ops, optimizers
+from tek.pytorch import cpu_offload, custom_recipes, distributed, export, graph, nvtx, ops, optimizers, tensor
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
@@ -106,6 +106,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "cpu_offload",
+    "custom_recipes",
     "deinterleave_glu_tensor",
     "distributed",
     "export",
@@ -135,6 +136,7 @@ __all__ = [
     "quantized_model_init",
     "restore_from_func_ctx",
     "restore_from_saved",
+    "tensor",
 ]
 
 #: Imported on first use: `fp8` warns that it is deprecated, and few programs need the others.

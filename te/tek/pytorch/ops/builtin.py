@@ -73,6 +73,11 @@ class WithExtras(Builtin):
 class WithParameters(Builtin):
     """Parameters on the meta device are made on the default one by `reset_parameters`, or by the first real input."""
 
+    def _get(self, name: str) -> Tensor:
+        """`getattr`, without the failed lookup by which a module finds its parameters: that takes a microsecond."""
+        parameter = self._parameters.get(name)
+        return getattr(self, name) if parameter is None else parameter
+
     def _materialize(self) -> None:
         for name, parameter in self._parameters.items():
             if parameter is not None and parameter.is_meta and (device := resolve_device(None)).type != "meta":

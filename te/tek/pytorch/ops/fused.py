@@ -28,7 +28,7 @@ class Alone(NamedTuple):
 
 
 def _bias(op: Any) -> Tensor | None:
-    return None if op is None else plain(op.bias, "bias")
+    return None if op is None else plain(op._get("bias"), "bias")
 
 
 class LinearAdd(NamedTuple):
@@ -78,7 +78,7 @@ class Block(NamedTuple):
         if norm is not None:
             gamma, beta = norm._operands(inp)
         if second is not None:
-            w2 = as_weight(second.weight, "weight")
+            w2 = as_weight(second._get("weight"), "weight")
         mixed = (gamma is not None and gamma.dtype is not dtype) or (w2 is not None and w2.dtype is not dtype)
         if mixed and not checks.autocast_type(inp):
             for part in parts:

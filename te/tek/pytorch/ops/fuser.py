@@ -52,7 +52,7 @@ class OperationFuser(Compilable):
     def _exported(self, x: Tensor, extra_inputs: Sequence[Tensor], kwargs: Keywords) -> Any:
         return exported(self._basic_ops, x, extra_inputs, kwargs)
 
-    @compilable(_results, _exported)
+    @compilable(_results, _exported, replayable=True)
     def forward(self, x: Tensor, extra_inputs: Sequence[Tensor], kwargs: Keywords) -> Any:
         plan = self._plan
         if plan is None or plan.version != REGISTRY.version or (REGISTRY.any and plan.key != local.autocast.key):

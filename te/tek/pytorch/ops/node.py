@@ -82,6 +82,8 @@ def _as_tensor(op: Any, x: Any) -> Tensor:
 
 
 class _Ops(torch.autograd.Function):
+    """`compiled.replay` never repeats this, since its dicts hold no tensors. Users' code thus runs in every call."""
+
     @staticmethod
     def forward(
         ctx: Any, span: Span, contexts: dict[int, Any], counts: dict[int, int], kwargs: Any, x: Tensor, *tensors: Any

@@ -210,7 +210,7 @@ class BasicOperation(FusibleOperation, Quantizing):
     def _exported(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
         return exported([self], input, extra_inputs, [kwargs])
 
-    @compilable(_results, _exported)
+    @compilable(_results, _exported, replayable=True)
     def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
         """The output or, if it has extra outputs for the caller, a tuple of it and those."""
         if not self._started and isinstance(input, Tensor) and not input.is_meta:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tek.pytorch.compiled import replay
 from tek.pytorch.ops.node import Schedule
 
 #: Takes a list of ops and the keyword `recipe`, and gives the list with some runs replaced by fused ops.
@@ -22,6 +23,7 @@ class Registry:
         fusions = self.fusions[direction]
         fusions.insert(0 if prepend else len(fusions), fusion)
         self.any = True
+        replay.forget()
         self.version += 1
 
     def _rewritten(self, direction: str, ops: Sequence[Any], basic_ops: Sequence[Any], recipe: Any) -> list[Any]:

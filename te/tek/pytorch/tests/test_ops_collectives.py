@@ -1,8 +1,5 @@
 """The collective ops between two processes on the CPU, over gloo. Each runs this file as a script."""
 
-import datetime
-import os
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +8,7 @@ import torch.distributed as dist
 
 from tek.pytorch import ops
 from tek.pytorch.tests.support import assert_same, randn
+from tek.pytorch.tests.test_distributed import join_ranks, run_ranks
 
 pytestmark = pytest.mark.skipif(not (dist.is_available() and dist.is_gloo_available()), reason="torch has no gloo")
 
@@ -47,16 +45,7 @@ def work(rank):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder, interface = tmp_path_factory.mktemp("collectives"), "lo0" if sys.platform == "darwin" else "lo"
-    start = [sys.executable, "-m", __name__, folder]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "CUDA_VISIBLE_DEVICES": ""}
-    with subprocess.Popen([*start, "1"], env=environment) as other:
-        try:
-            subprocess.run([*start, "0"], env=environment, check=True, timeout=240)
-            assert other.wait(60) == 0
-        finally:
-            other.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return run_ranks(__name__, tmp_path_factory.mktemp("collectives"))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -76,7 +65,4 @@ def test_what_cannot_be_split_is_refused(ranks):
 
 
 if __name__ == "__main__":
-    folder, rank = sys.argv[1], int(sys.argv[2])
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank)
-    torch.save(work(rank), f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    join_ranks(work, *sys.argv[1:])

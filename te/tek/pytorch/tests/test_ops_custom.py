@@ -12,18 +12,23 @@ from tek.common.recipe import CustomRecipe
 from tek.pytorch import ops
 from tek.pytorch.tests.ops_support import Gate, LearnedScale, apart, filled, fusions, make_mlp, replacing  # noqa: F401
 from tek.pytorch.tests.support import RECIPES, WIDTH, assert_same, batch, delayed, inside, randn, step
-from tek.pytorch.tests.test_ops_fusion import assert_alike, gradients, named, x  # noqa: F401
+from tek.pytorch.tests.test_ops_fusion import assert_alike, gradients, named
 
 pytestmark = pytest.mark.usefixtures("fusions")
 
 
-def test_an_op_with_a_parameter_runs_between_built_in_ones(device, x):  # noqa: F811
+@pytest.fixture
+def x(device):
+    return randn(2, 7, WIDTH, device=device, dtype=torch.float32)
+
+
+def test_an_op_with_a_parameter_runs_between_built_in_ones(device, x):
     inner, scale = make_mlp(device, dtype=torch.float32), LearnedScale(device)
     model = inner[:2] + [scale] + inner[2:]
     assert_alike(model, lambda x: inner[2:](scale.scale * inner[:2](x)), x)
 
 
-def test_keywords_reach_an_op(device, x):  # noqa: F811
+def test_keywords_reach_an_op(device, x):
     scale = LearnedScale(device)
     model = ops.Sequential(torch.nn.Identity(), ops.Identity(), scale)
     found = [scale(x, shift=2), *(model(x, op_kwargs={target: {"shift": 2}}) for target in (2, -1, scale))]
@@ -31,7 +36,7 @@ def test_keywords_reach_an_op(device, x):  # noqa: F811
     assert_same(found, [1.5 * x + 2] * 5)
 
 
-def test_backward_twice_and_then_nothing_is_kept(device, x):  # noqa: F811
+def test_backward_twice_and_then_nothing_is_kept(device, x):
     hidden = x.requires_grad_() * 1
     y, kept = LearnedScale(device)(hidden), weakref.ref(hidden)
     del hidden
@@ -155,7 +160,7 @@ class ScaledLinearBackward(ops.FusedOperation):
 
 
 @pytest.mark.claim("te-2.13", 2597)
-def test_a_forward_fusion_applies_from_the_next_call_on(x, monkeypatch):  # noqa: F811
+def test_a_forward_fusion_applies_from_the_next_call_on(x, monkeypatch):
     monkeypatch.setattr(Axpy, "calls", 0)
     model = ops.Sequential(named("x")[0], ops.GELU(), ops.ConstantScale(3), named("x")[1])
     expected = gradients(model, model, x)
@@ -165,7 +170,7 @@ def test_a_forward_fusion_applies_from_the_next_call_on(x, monkeypatch):  # noqa
 
 
 @pytest.mark.claim("te-2.13", 2597)
-def test_fusions_of_the_two_passes_may_overlap(device, x, monkeypatch):  # noqa: F811
+def test_fusions_of_the_two_passes_may_overlap(device, x, monkeypatch):
     monkeypatch.setattr(ScaledLinearBackward, "calls", 0)
     inner = make_mlp(device, bias=False, activation="SiLU", dtype=torch.float32)
     model = inner[:1] + [ops.ConstantScale(3)] + inner[1:]
@@ -209,7 +214,7 @@ class SelfGate(ops.FusedOperation):
         return 2 * (grad_output * basic_op_ctxs[0].saved_tensors[0] + further), [(), ()], [(), (None,)]
 
 
-def test_a_fusion_of_both_passes_comes_first_and_may_keep_a_channel_to_itself(x):  # noqa: F811
+def test_a_fusion_of_both_passes_comes_first_and_may_keep_a_channel_to_itself(x):
     model, seen = ops.Sequential(named("a")[0], Gate().set_extra_input_channel(0, "a")), []
     expected = gradients(model, model, x)
     ops.register_forward_fusion(lambda pipeline, **unused: seen.extend(map(type, pipeline)) or pipeline)

@@ -159,6 +159,41 @@ def test_extra_tensors_keywords_and_users_fusions_compile(device, counter):
     assert counter.frame_count == 1
 
 
+def test_a_compiled_pipeline_runs_users_code_in_every_call(device, counter, fusions):  # noqa: F811
+    model, (x, _), calls = make_mlp(device, bias=False), batch(device), []
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    expected = [compiled(x) for _ in range(3)]
+
+    class Counting(Delegating):
+        def fuser_forward(self, *args, **kwargs):
+            calls.append(1)
+            return super().fuser_forward(*args, **kwargs)
+
+    ops.register_forward_fusion(replacing(Counting, ops.RMSNorm, ops.BasicLinear))
+    assert_same([compiled(x) for _ in range(3)], expected)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_outputs_that_are_inputs_or_quantized_compile(device, counter, backend):
+    front = ops.Sequential(ops.MakeExtraOutput(), ops.Quantize(False, True), make_mlp(device)[0], ops.Quantize())
+    back, x = ops.Sequential(ops.Identity(), ops.MakeExtraOutput()), batch(device)[0]
+
+    def forward(x):
+        y, residual = front(x * 2)
+        return y * 1, *back(residual), residual * 4
+
+    compiled = torch.compile(forward, fullgraph=True, backend=backend)
+    got, want = (gradients(front, inside(RECIPES["current"](), side), x) for side in (compiled, forward))
+    assert_same(got[:4], want[:4])
+    assert (got[4] - want[4]).norm() < 2**-3 * want[4].norm()  # eager mode sums into the quantized gradient
+
+
+def test_an_addition_in_place_breaks_the_graph(device, counter):
+    op, x = ops.AddExtraInput(in_place=True), batch(device)[0]
+    assert_same(torch.compile(lambda x: (op(x, extra := x * 2), extra * 1)[1], backend=counter)(x), x * 2 + x)
+
+
 @pytest.mark.parametrize("index", range(4))
 def test_an_op_compiles_by_itself(device, counter, index):
     op, x = make_mlp(device)[index], batch(device)[0]

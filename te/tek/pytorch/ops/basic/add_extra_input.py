@@ -27,8 +27,9 @@ class AddExtraInput(WithExtras):
     def _run(self, x: Tensor, extra: Tensor) -> Tensor:  # type: ignore[override]
         return x + self._checked(extra)
 
-    def _like(self, x: Tensor, *extra: Tensor) -> Tensor:
-        return extra[0] if self._in_place else x + extra[0]
+    def _rehearse(self, x: Tensor, extra: tuple[Tensor, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+        """A compiled graph would not know that its tensor has changed."""
+        return None if self._in_place else super()._rehearse(x, extra, kwargs)
 
     def op_onnx_forward(self, input_: Tensor, *extra: Tensor) -> Tensor:
         return functional.add(input_, extra[0])

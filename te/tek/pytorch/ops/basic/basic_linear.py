@@ -90,7 +90,7 @@ class BasicLinear(WithParameters, WeightedModule):
 
     def _operands(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, torch.dtype]:
         """The input and the weight, checked, and the output's type."""
-        x, weight = plain(x, "input"), as_weight(self.weight, "weight")
+        x, weight = plain(x, "input"), as_weight(self._get("weight"), "weight")
         if x.dtype is not weight.dtype and x.dtype in FLOAT_TYPES and not checks.autocast_type(x):
             x = x.to(weight.dtype)
         return x, weight, checks.activation_type(x, weight, bias)

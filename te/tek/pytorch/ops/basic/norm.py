@@ -95,7 +95,7 @@ class NormOp(WithParameters):
         shape = self.normalized_shape
         if x.shape[-len(shape) :] != shape:
             raise ValueError(f"input has shape {tuple(x.shape)}; accepted: (..., {', '.join(map(str, shape))})")
-        return checked_parameters(self.weight, None if self._rms else self.bias, shape, x.device)
+        return checked_parameters(self._get("weight"), None if self._rms else self._get("bias"), shape, x.device)
 
     def _run(self, x: Tensor) -> Tensor:
         gamma, beta = self._operands(x := plain(x, "input"))
