@@ -353,6 +353,7 @@ def test_new_storages_are_saved_for_backward_and_overwritten(device, make):
     quantizer.internal = True
     storage = quantizer(x)
     expected = storage.dequantize()
+    assert_same(storage.view(2, 16, -1).dequantize(), expected.view(2, 16, -1))
     saved, shells = te.prepare_for_saving(storage, x)
     assert not isinstance(storage, torch.Tensor)
     assert all(data is None for data in storage.get_data_tensors())

@@ -315,8 +315,9 @@ class QuantizedTensorStorage:
             metadata[self._KEYWORDS.get(name, name[1:])] = data
         return metadata
 
-    def view(self, shape: Shape) -> Self:
-        shape = torch.empty(self.shape, device="meta").view(shape).shape
+    def view(self, shape: Any, *further: int) -> Self:
+        """The dimensions are one sequence, or one argument each."""
+        shape = torch.empty(self.shape, device="meta").view(shape, *further).shape
         if (metadata := self._reshaped(shape)) is None:
             raise ValueError(f"shape is {tuple(shape)}; accepted: one whose last dimension stays {self.shape[-1]}")
         result = type(self)(**metadata)
