@@ -16,14 +16,14 @@ from tek.jax.attention import cudnn, library
 from tek.jax.attention.division import Layout
 from tek.jax.attention.settings import Named, Settings, results_of
 from tek.jax.primitive import bind, without_mesh
-from tek_kernels import choices, host
+from tek_kernels import choices
 from tek_kernels.plan import Array
 
 
 def attend(settings: Settings, inputs: Named, backward: bool) -> Named:
     """The results that `results_of` lists. Nothing is differentiated."""
     names = tuple(sorted(inputs))
-    found = bind(_Pass(settings, names, backward, host.interpreting), *(inputs[name] for name in names))
+    found = bind(_Pass(settings, names, backward), *(inputs[name] for name in names))
     return dict(zip(results_of(settings.options, inputs, backward), found, strict=True))
 
 
@@ -34,7 +34,6 @@ class _Pass:
     settings: Settings
     names: tuple[str, ...]
     backward: bool
-    interpreting: bool
 
     def __repr__(self) -> str:
         return f"fused_attn {self.settings.options.label} {'backward' if self.backward else 'forward'}"
@@ -79,7 +78,7 @@ class _Pass:
         return jax.tree.leaves(self._run(on_cuda, self._named(operands)[0]))
 
     def divided(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
-        if self.interpreting and not on_cuda:  # a callback inside `custom_partitioning` is a segfault
+        if self.settings.interpreting and not on_cuda:  # a callback inside `custom_partitioning` is a segfault
             return self.whole(operands, on_cuda)
         inputs, results = self._named(operands)
         layout, run = Layout(inputs | results), functools.partial(self._run, on_cuda)

@@ -83,9 +83,9 @@ def _aligned(inputs: Named) -> Named:
     return {name: jax.sharding.reshard(x, jax.NamedSharding(meshes[0], specs[name])) for name, x in inputs.items()}
 
 
+# Outside `jit`, `shard_map` takes no custom gradient that has symbolic zeros.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def attention(settings: Settings, inputs: Named) -> Outputs:
     """The output, and with `max_logit` each head's largest score, which has no gradient."""
-    # A `custom_jvp` fails on a NumPy array that `vmap` has wrapped. The copy, which compiles to nothing, unwraps it.
-    inputs = {name: jnp.copy(x) if isinstance(x, jax.core.Tracer) else x for name, x in inputs.items()}
     out, top = _attention(settings, manual.vary(_aligned(inputs), manual.varying(inputs)))
     return out, None if top is None else jax.lax.stop_gradient(top).max(0, initial=-jnp.inf)

@@ -20,6 +20,7 @@ from tek.jax.attention.settings import Named, Settings
 from tek.jax.private import legacy_mesh
 from tek.jax.quantize.helper import get_global_quantize_recipe
 from tek.jax.sharding import axis_names
+from tek_kernels import host
 from tek_kernels.attention import ATTENTION, Attention
 from tek_kernels.attention import expression as ex
 from tek_kernels.plan import Array, Plan
@@ -190,7 +191,7 @@ def fused_attn(
     if slots and not _needs_whole_rows(options, tensors):
         options = replace(options, q_format="thd", kv_format="thd")
     switches = environment.flag("NVTE_FUSED_ATTN"), not environment.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO")
-    out, top = attention(Settings(options, slots, *switches, context_checkpoint_name), inputs)
+    out, top = attention(Settings(options, slots, *switches, host.interpreting, context_checkpoint_name), inputs)
     return (out, top) if return_max_logit else out
 
 

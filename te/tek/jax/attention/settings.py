@@ -30,6 +30,7 @@ class Settings:
     slots: int  # the most segments in a packed row, or 0 if rows are not packed
     cudnn: bool
     deterministic: bool
+    interpreting: bool
     checkpoint_name: str | None
 
 

@@ -111,6 +111,11 @@ def mapped(check_vma):
     assert collectives(program) == {"all-reduce": 2}, collectives(program)
 
 
+def mapped_eagerly():
+    x, heads = arrays(), P(("a", "b"), None, "c")
+    assert_same(jax.shard_map(attend, mesh=mesh_of(), in_specs=heads, out_specs=heads)(x), jax.jit(attend)(x))
+
+
 def partly_mapped():
     """The batch's axes are manual, and that of the heads is not."""
     rows = P(("a", "b"))
@@ -195,6 +200,7 @@ MORE_CHECKS = {
     "explicit-packed-dropout-sink-max-logit": (divided, with_everything, _SINK, HEADS_TUPLE, EXPLICIT, 2),
     "explicit-two-key-heads-on-four-shards": (an_axis_longer_than_the_key_heads, EXPLICIT),
     "shard_map-unchecked": (mapped, False),
+    "shard_map-eager": (mapped_eagerly,),
     "shard_map-some-axes": (partly_mapped,),
     "shard_map-kernel-lowering": (kernels_on_shards,),
     **{f"{kind.name.lower()}-vmap": (mapped_over_a_divided_axis, kind) for kind in (AUTO, EXPLICIT)},
