@@ -19,7 +19,7 @@ _entered: set["_Context"] = set()
 
 
 def _count(name: str, value: Any, least: int, most: float = torch.inf) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= value <= most:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         accepted = f"{least} or more" if most == torch.inf else f"{least} to {most}"
         raise ValueError(f"{name} is {value!r}; accepted: a whole number, {accepted}")
     return int(value)

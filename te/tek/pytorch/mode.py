@@ -45,7 +45,7 @@ def _mode(snapshot: tuple[Any, ...], group: Any, calibrating: bool = False) -> M
     recipe, scheme = rebuild(snapshot), scheme_of(snapshot)
     digest = hashlib.sha256(repr((scheme.x, scheme.weight, scheme.grad, scheme.backward_override)).encode()).hexdigest()
     if calibrating:
-        recipe.fp8_dpa = recipe.fp8_mha = False
+        vars(recipe).update(fp8_dpa=False, fp8_mha=False)
     mode = Mode(f"{digest[:12]}-{next(_serial)}", scheme, recipe, group, calibrating)
     MODES[mode.key] = mode
     return mode

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.cuda.driver import bind_context
 
 _WORKSPACE_BYTES = 32 << 20
@@ -155,10 +156,15 @@ class Matmul:
         for destroy, handle in self._owned:
             destroy(handle)
 
+    def _again(self, stream: int, addresses: list[int]) -> None:
+        self.run(stream, *addresses)
+
     def run(
         self, stream: int, a: int, b: int, out: int, a_scale: int, b_scale: int, bias: int, alpha: int = 0, c: int = 0
     ) -> None:
         """Launch on the current device. Arguments are addresses; those that the plan does not use are ignored."""
+        if recorder.active:
+            recorder.launched(self._again, (a, b, out, a_scale, b_scale, bias, alpha, c))
         workspace, queue, _ = _workspace(self._device, stream)
         with self._lock:
             self._a.value, self._b.value, self._out.value, self._alpha.value = a, b, out, alpha

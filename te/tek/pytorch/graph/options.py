@@ -52,7 +52,7 @@ def _layer_counts(given: Any, chunks: int, callables: int) -> list[int]:
 
 def _kind(entry: Any) -> tuple[str, int]:
     """c is a forward pass of chunk c, which counts from 1; -c is a backward pass; -c - 0.5 its weight gradients."""
-    if isinstance(entry, (int, float, numbers.Integral)) and abs(entry) >= 1:
+    if isinstance(entry, numbers.Real) and abs(entry := float(entry)) >= 1:
         if entry % 1 == 0:
             return "forward" if entry > 0 else "backward", int(abs(entry)) - 1
         if entry < 0 and entry % 1 == 0.5:
