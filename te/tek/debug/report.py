@@ -98,7 +98,7 @@ class Comparison:
         axes = figure.subplots()
         for index, (label, whole) in enumerate(self.output.items()):
             places = [place - 0.4 + (index + 0.5) * thickness for place in range(len(layers))]
-            errors = [error if math.isfinite(error := layer.errors[label]) else math.nan for layer in layers]
+            errors = [layer.errors[label] if math.isfinite(layer.errors[label]) else math.nan for layer in layers]
             axes.barh(places, errors, thickness, label=f"{label} (output: {whole:.2%})".replace("$", r"\$"))
         names = [x.name + " (not finite)" * (not math.isfinite(sum(x.errors.values()))) for x in layers]
         axes.set_yticks(range(len(layers)), names, parse_math=False)

@@ -66,7 +66,7 @@ class DumpTensors(Scheduled):
 
         if not (config.get("high_precision_tensor") or config.get("quantized_tensor")):
             raise ValueError("high_precision_tensor and quantized_tensor are both false; accepted: at least one")
-        dump = {}
+        dump: dict[str, Any] = {}
         if config.get("high_precision_tensor") and tensor is not None:
             dump["high_precision"] = tensor.detach().clone()  # a view would be saved with all of its base
         copy = columnwise_quantized_tensor if rowwise_quantized_tensor is None else rowwise_quantized_tensor

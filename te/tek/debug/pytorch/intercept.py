@@ -198,8 +198,9 @@ class _Tap:
 
     def gemm(self, name: str) -> Any:
         """The layer's own GEMM, with its recipe's accumulation, unless the formats of the operands have changed."""
-        index, own = list(GEMMS).index(name), self.own
-        chosen = gemms_for(*(self.forms[operand] for operand in READERS), self.device)[index]
+        own: Any = self.own
+        index, (x, weight, grad) = list(GEMMS).index(name), (self.forms[operand] for operand in READERS)
+        chosen = gemms_for(x, weight, grad, self.device)[index]
         usual = gemms_for(own.x.forms, own.weight.forms, own.grad.forms, self.device)[index]
         return getattr(own, name) if chosen is usual else chosen
 

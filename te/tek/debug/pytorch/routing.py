@@ -22,7 +22,7 @@ def answer(call: str, given: Any, iteration: int) -> Answer:
     flag, until = given if isinstance(given, tuple) and len(given) == 2 else (given, iteration + 1)
     if flag not in (True, False) or not (until is None or isinstance(until, numbers.Integral)):
         raise TypeError(f"{call} returned {given!r}; accepted: a bool, or a bool and the next iteration or None")
-    return bool(flag), until
+    return bool(flag), None if until is None else int(until)
 
 
 def part_name(name: str, module: Any, gemm: int) -> str:

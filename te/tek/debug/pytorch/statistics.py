@@ -15,7 +15,7 @@ from tek.pytorch.constants import DType
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
 
 #: The names that configurations give the recipes.
-RECIPES = {
+RECIPES: dict[str, Any] = {
     "fp8_delayed_scaling": tensors.Float8Quantizer,
     "fp8_current_scaling": tensors.Float8CurrentScalingQuantizer,
     "fp8_block_scaling": tensors.Float8BlockQuantizer,
@@ -115,7 +115,7 @@ OF_VALUES: dict[str, Callable[[Tensor], Summary]] = {
 
 
 def _twin(quantized: Any) -> Any:
-    return quantized.make_like(quantized) if isinstance(quantized, Tensor) else copy.copy(quantized)
+    return quantized.make_like(quantized) if isinstance(quantized, tensors.QuantizedTensor) else copy.copy(quantized)
 
 
 class Rounding:
