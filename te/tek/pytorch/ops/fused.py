@@ -73,7 +73,8 @@ class Block(NamedTuple):
 
     def run(self, x: Tensor, slots: Any, kwargs: Any) -> Tensor:
         branch, norm, tap, first, _, activation, second, _, add, parts = self
-        b1, gamma, beta, w2 = _bias(self.first_bias), None, None, None
+        gamma: Any = None
+        b1, beta, w2 = _bias(self.first_bias), None, None
         inp, w1, dtype = first._operands(x, b1)
         if norm is not None:
             gamma, beta = norm._operands(inp)
@@ -107,7 +108,7 @@ class Block(NamedTuple):
             y, *further = mlp(inp, gamma, beta, w1, b1, w2, b2, front, Back(kind, last, adds, False))
         if tap is not None:
             slots[tap.outputs[0]] = further[0]
-        if gives:
+        if gives and branch is not None:
             slots[branch.outputs[0]] = further[-1]
         return y if add is None or adds else add.op._run(y, slots[add.inputs[0]])
 

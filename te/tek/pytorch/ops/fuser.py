@@ -25,17 +25,13 @@ class OperationFuser(Compilable):
     """Under `torch.compile` it is one op of the graph. Its owner keeps it out of its own tree of modules."""
 
     _plan: Plan | None = None
-    _started = False
+    _fuser_started = False
 
     def __init__(self, ops: Sequence[Any]) -> None:
         super().__init__()
         for index, op in enumerate(ops):
             self._modules[str(index)] = op
         self._basic_ops = flattened(ops)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A plan may hold users' fused ops, which need not be picklable."""
-        return super().__getstate__() | {"_plan": None}
 
     @property
     def _forward_ops(self) -> Schedule:
@@ -57,8 +53,8 @@ class OperationFuser(Compilable):
         plan = self._plan
         if plan is None or plan.version != REGISTRY.version or (REGISTRY.any and plan.key != local.autocast.key):
             plan = self._plan = Plan(self._basic_ops)
-        if not self._started and isinstance(x, Tensor) and not x.is_meta:
+        if not self._fuser_started and isinstance(x, Tensor) and not x.is_meta:
             for op in self.children():
-                op._start()  # type: ignore[operator]
-            self._started = True
+                op._start_once()  # type: ignore[operator]
+            self._fuser_started = True
         return plan.run(x, extra_inputs, kwargs)

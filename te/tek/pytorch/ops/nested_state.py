@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tek.pytorch import extra_state
 from tek.pytorch.extra_state import WIDTHS
+from tek_kernels.delayed.options import MAX_HISTORY
 
 SIDES = {"forward": "fwd", "backward": "bwd"}
 _STARTS = {"scale": 1.0, "amax_history": 0.0}
@@ -34,6 +35,8 @@ def _flat(saved: dict[str, Any], counts: dict[str, int], gemms: int) -> dict[str
     flat = {"recipe": first["recipe"]}
     if (history := first.get(f"amax_history_{SIDES[mode]}")) is None:
         return flat  # which is sound if the recipe has no state
+    if len(history) > MAX_HISTORY:
+        raise ValueError(f"its amax history has {len(history)} entries, not 1 to {MAX_HISTORY}")
     for mode, side in SIDES.items():
         for name, start in _STARTS.items():
             lead = () if name == "scale" else (len(history),)

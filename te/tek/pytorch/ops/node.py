@@ -32,13 +32,13 @@ class Span:
         training = torch.is_grad_enabled()
         contexts, parameters, needed = {}, {}, training and x.requires_grad
         for position, (op, inputs, _) in self.links.items():
-            op._prepare(x.device)
+            op._follow_recipe(x.device)
             own = parameters[position] = list(op.parameters())
             operands = [*own, *(slots[slot] for slot in inputs)]
             needed = needed or (training and any(getattr(operand, "requires_grad", False) for operand in operands))
             op.pre_fuser_forward(requires_grad=needed)
             contexts[position] = OperationContext(needed)
-            if local.autocast.key and (binding := op._bound()):
+            if local.autocast.key and (binding := op._bound_quantizers()):
                 recompute.look_around()
                 contexts[position]._reports = binding.reports["backward"]
                 for report in binding.reports["forward"]:
@@ -117,7 +117,8 @@ class _Ops(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Any, *further: Any) -> tuple[Any, ...]:
         span, counts, contexts = ctx.span, ctx.counts, _restored(ctx)
-        slots, parameters = dict(zip(span.outputs, further, strict=True)), {}
+        slots = dict(zip(span.outputs, further, strict=True))
+        parameters: dict[int, list[Any]] = {}
         for op, positions in reversed(span.backward):
             if not contexts[positions[-1]].requires_grad:
                 grad = None

@@ -26,17 +26,17 @@ class FusibleOperation(Compilable, metaclass=abc.ABCMeta):
 
     #: Whether all that it does is tek's own, so that a built-in fusion may stand in for it.
     _built_in = False
-    _started = False
+    _fuser_started = False
 
     @property
     @abc.abstractmethod
     def is_fused_op(self) -> bool:
         """Whether it stands for several basic ops."""
 
-    def _start(self) -> None:
-        if not self._started:
+    def _start_once(self) -> None:
+        if not self._fuser_started:
             self.pre_first_fuser_forward()
-            self._started = self.forwarded_at_least_once = True
+            self._fuser_started = self.forwarded_at_least_once = True
 
     def pre_first_fuser_forward(self) -> None:
         """Called before the first forward pass."""
@@ -120,8 +120,8 @@ class BasicOperation(FusibleOperation, Quantizing):
         if not isinstance(index, int) or not 0 <= index < count:
             raise IndexError(f"index is {index!r}; accepted: that of one of the op's {count} {mode} quantizers")
         if local.autocast.key:  # a neighbour may ask before this op has run
-            self._prepare(None)
-        binding = self._bound()
+            self._follow_recipe(None)
+        binding = self._bound_quantizers()
         return binding and binding.quantizers[mode][index]
 
     def get_input_quantizer(self) -> Any:
@@ -213,8 +213,8 @@ class BasicOperation(FusibleOperation, Quantizing):
     @compilable(_results, _exported, replayable=True)
     def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
         """The output or, if it has extra outputs for the caller, a tuple of it and those."""
-        if not self._started and isinstance(input, Tensor) and not input.is_meta:
-            self._start()
+        if not self._fuser_started and isinstance(input, Tensor) and not input.is_meta:
+            self._start_once()
         further = extra_inputs or kwargs or self.num_extra_inputs or self.num_extra_outputs
         if self._built_in and self._direct and not (REGISTRY.any or further):
             return self._run(plain(input, "input"))  # type: ignore[operator]
@@ -237,6 +237,13 @@ class FusedOperation(FusibleOperation):
         self.basic_ops: Any = torch.nn.ModuleList(ops)
         vars(self)["_fuser"] = OperationFuser(ops)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_fuser"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self)["_fuser"] = OperationFuser(self.basic_ops)
+
     @property
     def is_fused_op(self) -> bool:
         return True
@@ -249,7 +256,7 @@ class FusedOperation(FusibleOperation):
 
     def pre_first_fuser_forward(self) -> None:
         for op in self.basic_ops:
-            op._start()
+            op._start_once()
 
     def pre_fuser_forward(self, *, requires_grad: bool) -> None:
         for op in self.basic_ops:
@@ -263,6 +270,6 @@ class FusedOperation(FusibleOperation):
         if not torch.compiler.is_dynamo_compiling():
             if [*fuser._modules.values()] != [*self._modules["basic_ops"]._modules.values()]:  # type: ignore[union-attr]
                 fuser = vars(self)["_fuser"] = OperationFuser(self.basic_ops)
-            if not self._started and isinstance(input, Tensor) and not input.is_meta:
-                self._start()
+            if not self._fuser_started and isinstance(input, Tensor) and not input.is_meta:
+                self._start_once()
         return fuser.forward(input, extra_inputs, basic_op_kwargs)

@@ -51,12 +51,12 @@ class Plan:
 
     def run(self, x: Tensor, extra_inputs: Sequence[Tensor], kwargs: Keywords) -> Any:
         wiring, x = self.wiring, x if isinstance(x, Tensor) else plain(x, "input")
-        slots = wiring.slots(extra_inputs) if wiring.size or extra_inputs else None
+        slots = wiring.slots(extra_inputs) if wiring.size or extra_inputs else []
         if kwargs is not None:
             self._check(kwargs)
         for step in self.steps:
             x = step.run(x, slots, kwargs)
-        return (x, *[slots[slot] for slot in wiring.returned]) if slots and wiring.returned else x
+        return (x, *[slots[slot] for slot in wiring.returned]) if wiring.returned else x
 
     def _check(self, kwargs: Sequence[dict[str, Any]]) -> None:
         links = self.wiring.links

@@ -33,11 +33,15 @@ class _Binding(NamedTuple):
 
 class Quantizing(TransformerEngineBaseModule):
     _followed: tuple[Mode | None] | None = None  # what `reset_recipe_state` was last told, if anything
-    _device: torch.device | None = None  # of the last input
-    _binding: _Binding | None = None
+    _input_device: torch.device | None = None  # of the last input
+    _quantizer_binding: _Binding | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_followed", "_device", "_binding")}
+        return {
+            k: v
+            for k, v in super().__getstate__().items()
+            if k not in ("_followed", "_input_device", "_quantizer_binding")
+        }
 
     def num_quantizers(self, mode: str) -> int:
         """How many the op needs in the "forward" or the "backward" pass."""
@@ -61,7 +65,7 @@ class Quantizing(TransformerEngineBaseModule):
             raise ValueError(f"get_quantizer_roles gave {len(roles)} {mode} roles; accepted: None, or {count}")
         return [*(roles or ()), *[None] * num_quantizers][:num_quantizers]
 
-    def _counts(self) -> dict[str, int]:
+    def _quantizer_counts(self) -> dict[str, int]:
         """Each direction's quantizers. A subclass knows them only once it is built, so the state grows here."""
         counts = {mode: self.num_quantizers(mode) for mode in MODES}
         if (gemms := max(-(-count // len(_SLOTS[mode])) for mode, count in counts.items())) > self._num_gemms:
@@ -69,13 +73,13 @@ class Quantizing(TransformerEngineBaseModule):
             self._state.owner = weakref.ref(self)
         return counts
 
-    def _prepare(self, device: torch.device | None) -> None:
+    def _follow_recipe(self, device: torch.device | None) -> None:
         """Follow the active recipe, for an input on `device`."""
-        if device is not None and device != self._device:
-            self._device = device
+        if device is not None and device != self._input_device:
+            self._input_device = device
         active = modes.MODES.get(local.autocast.key)
         if self._followed != (active,):
-            self.reset_recipe_state(recipe=active and active.recipe)
+            self.reset_recipe_state(recipe=None if active is None else active.recipe)
             self._followed = (active,)
 
     def _last_mode(self) -> Mode | None:
@@ -84,14 +88,14 @@ class Quantizing(TransformerEngineBaseModule):
         recipe = self.fp8_meta.get("recipe")
         return recipe and modes.MODES[mode_key(settings(recipe), self.fp8_meta["fp8_group"])]
 
-    def _bound(self) -> _Binding | None:
+    def _bound_quantizers(self) -> _Binding | None:
         """None if there is nothing to quantize by, or to quantize."""
-        if (active := self._last_mode()) is None or not any((counts := self._counts()).values()):
+        if (active := self._last_mode()) is None or not any((counts := self._quantizer_counts()).values()):
             return None
         parameter = next(self.parameters(), None)
-        device = parameter.device if parameter is not None else self._device
+        device = parameter.device if parameter is not None else self._input_device
         device = device or torch.empty(0, device=resolve_device(None)).device
-        state, binding = self._state, self._binding
+        state, binding = self._state, self._quantizer_binding
         if device.type == "meta":
             return None
         if binding is None or binding.made_for != (active, device, state.meta.get("scaling_fwd")):
@@ -101,22 +105,24 @@ class Quantizing(TransformerEngineBaseModule):
                 quantizers[mode] = [state.public_quantizer(active.key, *slot) for slot in slots]
                 casters = [state.caster(active, *slot) for slot in slots]
                 reports[mode] = [caster.used for caster in casters if getattr(caster, "used", None)]
-            binding = self._binding = _Binding((active, device, state.meta.get("scaling_fwd")), quantizers, reports)
+            binding = self._quantizer_binding = _Binding(
+                (active, device, state.meta.get("scaling_fwd")), quantizers, reports
+            )
         return binding
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
-        self._prepare(None)
-        self._bound()
+        self._follow_recipe(None)
+        self._bound_quantizers()
 
     def get_extra_state(self) -> Tensor:
         """Delayed scaling's state as a pickle in a uint8 tensor, which is empty if there is none."""
-        counts = self._counts()
+        counts = self._quantizer_counts()
         tensors = self._state.tensors() if any(counts.values()) else {}
         return extra_state.dump(self._state._delayed_recipe, tensors, lambda flat: nested(flat, counts))
 
     def set_extra_state(self, state: Any) -> None:
         """Takes what an op saved, here or in TE, or what a module with as many GEMMs did."""
-        super().set_extra_state(as_module_state(state, self._counts(), self._num_gemms))
+        super().set_extra_state(as_module_state(state, self._quantizer_counts(), self._num_gemms))
 
     def _reads_own_state(self) -> bool:
         return type(self).set_extra_state is Quantizing.set_extra_state and not self._load_state_dict_pre_hooks
@@ -124,7 +130,9 @@ class Quantizing(TransformerEngineBaseModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if (key := prefix + "_extra_state") in state_dict and self._reads_own_state():
             try:
-                state_dict = state_dict | {key: as_module_state(state_dict[key], self._counts(), self._num_gemms)}
+                state_dict = state_dict | {
+                    key: as_module_state(state_dict[key], self._quantizer_counts(), self._num_gemms)
+                }
             except UnsafeExtraStateError as error:
                 raise UnsafeExtraStateError(f"{prefix}{error}") from error.__cause__
         super()._load_from_state_dict(state_dict, prefix, *rest)

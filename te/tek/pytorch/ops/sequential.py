@@ -31,6 +31,13 @@ class Sequential(Module):
             super().add_module(name, module)
         self._regroup()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_members", "_module_groups")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._regroup()
+
     @untraced
     def _regroup(self) -> None:
         """At once, and not in the first call, which `torch.compile` may be tracing."""

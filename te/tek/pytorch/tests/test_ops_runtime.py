@@ -89,6 +89,7 @@ def half(**changes):
         ({"forward": {"recipe": delayed()}}, "lacks the entry"),
         ({"forward": half(recipe=print)}, "names builtins.print"),
         ({"forward": half(recipe="delayed")}, "not a recipe"),
+        ({"forward": half(amax_history_fwd=torch.zeros(2**40, 0))}, "history has 1099511627776 entries"),
         ({"forward": 3}, "cannot be read"),
         ({"sideways": half()}, "sideways"),
         ({"forward": half(), "tek_version": 2}, "tek_version 2"),

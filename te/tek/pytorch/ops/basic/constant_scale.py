@@ -15,7 +15,7 @@ class ConstantScale(Builtin):
         super().__init__()
         if not isinstance(scale, numbers.Real):
             raise TypeError(f"scale is {scale!r}; accepted: a number")
-        self.scale = scale
+        self.scale: Any = scale
 
     def extra_repr(self) -> str:
         return f"{self.scale}"
