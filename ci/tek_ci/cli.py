@@ -20,6 +20,8 @@ COMMANDS = (
     "doctor",
     "compat",
     "bench",
+    "warm",
+    "tune",
     "profile",
     "gate",
     "report",

@@ -1,4 +1,4 @@
-"""Tile sizes, tuned offline with `python -m tek_perf.sweep`."""
+"""The shipped tile sizes, which were tuned offline. A table from `tek tune` overrides some: see `tuning`."""
 
 from typing import NamedTuple
 
@@ -59,8 +59,11 @@ def table_for(arch: int) -> dict[str, Tile]:
 
 
 def tile_for(kind: str, arch: int, producer: str = "") -> Tile:
-    table = table_for(arch)
-    return table.get(f"{producer} {kind}") or table[kind]
+    """A tuned tile serves only the kernel that it was timed and checked on."""
+    from tek_kernels.tuning import tuned_tiles  # which imports this module
+
+    table, key = table_for(arch), f"{producer} {kind}".lstrip()
+    return tuned_tiles(arch).get(key) or table.get(key) or table[kind]
 
 
 def amax_kind(spec: QuantSpec, col: bool) -> str:

@@ -16,6 +16,20 @@ class Layer(NamedTuple):
         return self.hidden // self.heads
 
 
+class Model(NamedTuple):
+    """What decides which kernels a stack of layers launches."""
+
+    layer: Layer
+    dtype: str = "bfloat16"
+    normalization: str = "RMSNorm"
+    activation: str = "swiglu"
+    layout: str = "bshd"
+    bias: bool = False
+    rope: bool = True
+    dropout: float = 0.0
+    vocabulary: int = 0
+
+
 class Attention(NamedTuple):
     heads: int
     kv_heads: int

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from tek_kernels import tuning
 from tek_kernels.compiler import compile_variant, resources, variant_of
 from tek_kernels.plan import cdiv
 from tek_perf.resources.builds import builds
@@ -26,7 +27,8 @@ class Usage(NamedTuple):
 def compile_build(name: str, arch: int) -> dict[str, Usage]:
     """By "build/kernel"."""
     build = builds()[name]
-    plan, found = build.op.plan(build.options, build.inputs, arch), {}
+    with tuning.using({}):  # the baselines are of the shipped tiles
+        plan, found = build.op.plan(build.options, build.inputs, arch), {}
     for launch in plan.launches:
         if launch.kernel.endswith(build.only):
             binary = compile_variant(variant_of(plan, launch, arch))

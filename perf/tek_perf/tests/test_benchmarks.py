@@ -2,7 +2,7 @@
 
 import pytest
 
-from tek_kernels import tiles
+from tek_kernels import tiles, tuning
 from tek_kernels.plan import Array
 from tek_kernels.quantize import Quantize
 from tek_perf import sweep
@@ -29,9 +29,9 @@ def test_targets_are_for_hopper_only():
 def test_the_sweep_reaches_the_kernel_of_each_tile(kind):
     op, options, inputs = sweep.problem(kind)
     shipped = tiles.tile_for(kind, 90)
-    assert shipped in sweep.candidates(kind)
-    for tile in sweep.candidates(kind):
-        with sweep.trying(kind, tile, 90):
+    assert shipped in tuning.candidates(kind)
+    for tile in tuning.candidates(kind):
+        with tuning.using({kind: tile}):
             plan = op.plan(options, inputs, 90)
         launch = plan.launches[sweep.launch_of(kind, plan)]
         assert (launch.constants["TILE_ROWS"], launch.constants["TILE_COLS"], launch.warps) == tile[:3]
