@@ -16,7 +16,7 @@ from tek_validation.evidence import Evidence
 from tek_validation.results import Speed, Status
 
 OURS, COPY, KERNELS = "tek", "device copy", "its kernels"
-_WARM_UP_STEPS, _ROUNDS = 3, 8
+_WARM_UP_STEPS, _ROUNDS, _PROFILES = 3, 8, 3
 #: A round is long enough for the clocks to follow its power draw. Short kernels draw little, and each queued
 #: backward pass holds its forward's results.
 _ROUND_SECONDS, _FEWEST_STEPS, _MOST_STEPS, _KERNEL_STEPS = 0.05, 3, 50, 6
@@ -86,11 +86,13 @@ class Contest:
         fallback: str = "",
         rounds: int = _ROUNDS,
         calls: int = 0,
+        elsewhere: Mapping[str, tuple[Meter, Step]] | None = None,
     ) -> None:
         """Time every side that can run. One whose name starts with a peer's runs only if that peer was asked for.
 
         `case` selects the targets. A `kernel` is timed without its host time, and `host` work by the host's clock.
         `fallback` runs if no other rival does. Each of the `rounds` has `calls` steps, or as many as suit the work.
+        Steps `elsewhere`, in another framework, are compared by the time of their kernels.
         """
         sides, absent = self._enter(builders, fallback)
         if self.benchmark.disabled:  # as under xdist, which is how caches are warmed
@@ -104,6 +106,8 @@ class Contest:
         ours, *rivals = sides
         ratios = [self._ratio(case, ours, rival, host) for rival in rivals]
         ratios += self._kernel_ratios(case, ours)
+        for name, (meter, step) in (elsewhere or {}).items() if ours.details["kernels"] else ():
+            ratios.append(self._kernels_elsewhere(case, ours, name, meter, step))
         headline = min(ratios, key=lambda speed: (not speed.missed, not speed.goal))
         if self.profiled:
             ratios += [speed for rival in rivals if (speed := self._memory_ratio(case, ours, rival))]
@@ -184,10 +188,23 @@ class Contest:
 
     def _kernel_ratios(self, case: str, ours: Side) -> list[Speed]:
         """A step's time over that of its own kernels, where that has a target."""
-        busy = sum(kernel["total_ns"] for kernel in ours.details["kernels"]) / 1e9
+        busy = _busy(ours.details["kernels"])
         if not busy or (target := self._target(case, KERNELS)) is None:
             return []
         return [Speed(ours.seconds / busy, KERNELS, target, False, 1e3 * ours.seconds, 1e3 * busy, "ms")]
+
+    def _kernels_elsewhere(self, case: str, ours: Side, name: str, meter: Meter, step: Step) -> Speed:
+        """The medians of profiles that are taken in turns."""
+        for _ in range(_WARM_UP_STEPS):
+            step.call(step.prepare())
+        profiles: tuple[list[Any], ...] = [], []
+        for _ in range(_PROFILES):
+            for found, own, work in zip(profiles, (self.meter, meter), (ours.step, step), strict=True):
+                meter.wait()
+                found.append(own.kernels(work, _REST_SECONDS))
+        self.evidence.note(kernels_elsewhere={name: profiles[1][-1]})
+        mine, theirs = (statistics.median(_busy(kernels) for kernels in found) for found in profiles)
+        return Speed(mine / theirs, name, self._target(case, name), False, 1e3 * mine, 1e3 * theirs, "ms")
 
     def _memory_ratio(self, case: str, ours: Side, rival: Side) -> Speed | None:
         against = f"{rival.name}'s memory"
@@ -195,6 +212,10 @@ class Contest:
             return None
         mine, theirs = (side.details["peak_bytes"] / 2**20 for side in (ours, rival))
         return Speed(mine / theirs, against, target, False, mine, theirs, "MiB")
+
+
+def _busy(kernels: list[dict[str, Any]]) -> float:
+    return sum(kernel["total_ns"] for kernel in kernels) / 1e9
 
 
 def _torch_versions() -> dict[str, Any]:

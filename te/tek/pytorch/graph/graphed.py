@@ -33,6 +33,7 @@ class Graphed:
         self._recording, self._stores = recording if captured else None, recording.stores
         self._module = owner if isinstance(owner, torch.nn.Module) else None
         self._training = self._module is not None and self._module.training
+        self._forward_only = not torch.is_grad_enabled()
         self._caching, self._unstated, arguments = caching, unstated, _arguments(self.function)
         self._takes_flag = any(x.name == FLAG or x.kind is x.VAR_KEYWORD for x in arguments)
         self._defaults = {x.name: x.default for x in arguments if x.default is not x.empty}
@@ -49,7 +50,7 @@ class Graphed:
         if self._unstated and local.autocast.key:
             self._unstated = False
             warnings.warn("autocast has no effect on a callable that was graphed without enabled=True", stacklevel=3)
-        if self._recording is not None and capture.session is None:
+        if self._recording and capture.session is None and not (self._forward_only and torch.is_grad_enabled()):
             return self._recording.replay(tensors, first)
         with self._scope:
             return self.function(*args, **self._accepted(kwargs))

@@ -396,6 +396,16 @@ def test_an_unused_input_must_be_allowed(device):
     assert y.grad is None and (x.grad == 2).all()
 
 
+def test_a_capture_under_no_grad_serves_inference_and_hides_no_gradient(device):
+    model, twin, (x, grad) = make_model(device), make_model(device), batch(device)
+    with torch.no_grad():
+        graphed(model, device, delayed())
+        assert_same(model(x), inside(delayed(), twin)(x))
+        assert model(x).data_ptr() == model(grad).data_ptr()
+        inside(delayed(), twin)(grad)
+    assert_same(results(model, model, x, grad), results(twin, inside(delayed(), twin), x, grad))
+
+
 def test_evaluation_copies_and_reset_run_eagerly(device):
     model, twin, x = graphed(make_model(device), device, None), make_model(device), batch(device)[0]
     recording = weakref.ref(model.forward._recording)
