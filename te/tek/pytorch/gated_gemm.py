@@ -14,15 +14,10 @@ from tek.pytorch.runner import cached
 from tek_kernels.activation import Activation
 from tek_kernels.gated_gemm import GATED_GEMM, GatedGemm
 from tek_kernels.gated_gemm.options import why_not
-from tek_kernels.gated_gemm.plan import MAX_SIDE, TILE
-from tek_kernels.hardware import has_gluon
+from tek_kernels.gated_gemm.plan import is_faster
 from tek_kernels.layout import padded
 from tek_kernels.plan import Array
 from tek_kernels.spec import QuantSpec
-
-#: The least tiles for each multiprocessor, and the least depth, at which enough of the activation runs beside a product
-#: to beat the library. The kernels that promote their sums have more to finish, in fewer registers.
-_LEAST = {"fast": (2, 0), "promoting": (8, 1024)}
 
 
 @cached
@@ -30,14 +25,13 @@ def _source(
     gemm: Gemm, kind: Activation, cast: QuantSpec, m: int, n: int, k: int, dtype: torch.dtype, backward: bool
 ) -> tuple[Source, int, int] | None:
     """The op for a product [m, n], and where each operand's scales lie in its copy; None if the library is better."""
-    promoting = backward or gemm.a.block
-    if arch_of(gemm.device) != 90 or not has_gluon() or not (gemm.fast or promoting):
+    arch, promoting = arch_of(gemm.device), backward or bool(gemm.a.block)
+    if not arch or not (gemm.fast or promoting):
         return None
     programs, name = torch.cuda.get_device_properties(gemm.device).multi_processor_count, dtype_name(dtype)
-    if why_not(kind, gemm.a, gemm.b, cast, name, backward) or n % (TILE if backward else 2 * TILE):
+    if why_not(kind, gemm.a, gemm.b, cast, name, backward):
         return None
-    tiles, shallowest = _LEAST["promoting" if promoting else "fast"]
-    if m < TILE or k < shallowest or m * n < tiles * programs * 2 * TILE**2 or max(m, n) > MAX_SIDE:
+    if not is_faster(arch, programs, m, n, k, backward, promoting):
         return None
     a, b, depth = copy_pack(gemm.a, m, k), copy_pack(gemm.b, n, k), padded(gemm.a, k)
     inputs = {"a_data": Array((m, depth), "uint8"), "b_data": Array((n, depth), "uint8")}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tek.pytorch import delayed, runner
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.gemm import Gemm
 from tek.pytorch.unquantized import PlainGemm
 
@@ -77,6 +78,7 @@ def _ranged(label: Callable[..., str], function: Callable[..., Any]) -> Callable
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         if _is_compiling() or not _originals:  # a range would break the graph; a plan can outlive `disable`
             return function(*arguments, **keywords)
+        recorder.refuse()
         push("tek." + label(*arguments))
         try:
             return function(*arguments, **keywords)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.arrays import arrays_on
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.cuda import driver
 from tek.pytorch.device import allocator, arch_of, current_index, dense, raw_stream
 from tek.pytorch.packing import Pack
@@ -105,9 +106,22 @@ class Program:
             driver.zero(addresses[index] + offset, nbytes, stream, self._index)
         for launch, places in self._launches:
             launch(stream, [addresses[index] + offset for index, offset in places])
+        if recorder.active:
+            self._report(tensors, addresses)
         return results
 
+    def _report(self, tensors: Sequence[Tensor], addresses: list[int]) -> None:
+        """The tensors come first, since the recorder must know them to place the addresses inside."""
+        recorder.reads(tensors)
+        for index, offset, nbytes in self._zeroed:
+            recorder.launched(functools.partial(_zero, nbytes, self._index), [addresses[index] + offset])
+        for launch, places in self._launches:
+            recorder.launched(launch, [addresses[index] + offset for index, offset in places])
+
     def _compute(self, *inputs: Tensor) -> list[Tensor]:
+        return recorder.operate(self._by_reference, *inputs) if recorder.active else self._by_reference(*inputs)
+
+    def _by_reference(self, *inputs: Tensor) -> list[Tensor]:
         arrays = self.plan.inputs
         given = {name: x.detach().view(arrays[name].shape) for name, x in zip(arrays, inputs, strict=True)}
         if host.interpreting and self.device.type == "cpu":
@@ -126,6 +140,10 @@ class Program:
         for name, target in targets.items():
             target.copy_(values[name].reshape(target.shape))
         return results
+
+
+def _zero(nbytes: int, device: int, stream: int, addresses: list[int]) -> None:
+    driver.zero(addresses[0], nbytes, stream, device)
 
 
 def _to_numpy(x: Tensor) -> Any:

@@ -4,6 +4,7 @@ Only the results' shapes are worked out while tracing. `compiled` holds the op.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -28,6 +29,7 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 # A graph that enters `autocast` itself holds only the mode's key, so the mode must outlive the cache that made it.
 _traced_modes: set[Mode] = set()
 _sites: dict[Any, Site] = {}
+_CACHING = "is_first_microbatch"
 _PARAMS = {kind: tuple(kind.__dataclass_fields__) for kind in (MMParams, QParams)}
 
 #: In place of results: break the graph, or trace the function's own code.
@@ -77,6 +79,11 @@ def key_of(recipe: Recipe | None, group: Any, calibrating: bool = False) -> str:
     return _key_of_constants(constants, group, calibrating)
 
 
+def undone_later(function: Callable[..., Any], *args: Any) -> Any:
+    """Trace a change to Python state that will be undone in the same scope. A checkpoint would otherwise refuse it."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
 class _Inputs:
     """A call's arguments and its module's parameters, taken apart into the op's lists."""
 
@@ -85,7 +92,7 @@ class _Inputs:
         self.handles: list[Tensor] = []
         self.numbers: list[int] = []
         self.parameters: list[tuple[int, tuple[str, ...], str]] = []
-        self.quantized = self.hidden = self.delays = False
+        self.foreign = self.quantized = self.hidden = self.delays = False
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """See `Site.arguments`."""
@@ -105,6 +112,7 @@ class _Inputs:
             return "dict", (*[(key, self.encode(item)) for key, item in value.items()],)
         if isinstance(value, (tuple, list)):
             return "list" if isinstance(value, list) else "tuple", (*[self.encode(item) for item in value],)
+        self.foreign = self.foreign or callable(value)
         return "constant", _constant(value)
 
     def add_parameters(self, module: Any, path: tuple[str, ...]) -> None:
@@ -138,16 +146,17 @@ def _in_checkpoint() -> bool:
 
 
 @run_while_tracing
-def _site(function: Any, facts: tuple[Any, ...], results: Any, training: bool, frees: bool, delays: bool) -> str:
+def _site(function: Any, facts: tuple[Any, ...], results: Any, flags: tuple[bool, ...]) -> str:
+    training, frees, delays, replayable = flags
     arguments, parameters, wanted, key, mixed = facts
-    recomputes = training and _in_checkpoint()
-    outputs, flags = tuple(map(Output._make, results)), (training, frees and not recomputes, delays, recomputes)
-    fields = function, arguments, parameters, wanted, outputs, key, mixed, *flags
+    recomputes, custom = training and _in_checkpoint(), bool(key and MODES[key].scheme.factory)
+    flags = training, frees and not recomputes, delays, recomputes, replayable and not (recomputes or custom)
+    fields = function, arguments, parameters, wanted, tuple(map(Output._make, results)), key, mixed, *flags
     known = fields, repr(arguments)  # 1.0 equals True
     return (_sites.get(known) or _sites.setdefault(known, Site(*fields))).name
 
 
-def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, Any]) -> Any:
+def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, Any], replayable: bool) -> Any:
     single, tensors = isinstance(results, Result), inputs.tensors
     given = [results] if single else [one for one in results if one is not None]
     training = torch.is_grad_enabled() and (inputs.hidden or any([x.requires_grad for x in tensors]))  # noqa: C419
@@ -158,21 +167,26 @@ def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, A
     mixed = kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     facts = arguments, tuple(inputs.parameters), tuple(wanted), local.autocast.key, mixed
     outputs = (*[(len(one.shape), one.dtype, one.smooth, one.saved) for one in given],)
-    name = _site(function, facts, outputs, training, given[0].frees_input, inputs.delays)
+    replayable = replayable and len(inputs.handles) == 1 and not (inputs.hidden or inputs.foreign)
+    name = _site(function, facts, outputs, (training, given[0].frees_input, inputs.delays, replayable))
     sizes = [size for one in given for size in one.shape]
     made = list(ops.call(tensors, inputs.handles, inputs.numbers, sizes, name))
     return made[0] if single else (*[None if one is None else made.pop(0) for one in results],)
 
 
-def compilable(results: Callable[..., Any], exported: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
+def compilable(
+    results: Callable[..., Any], exported: Callable[..., Any] | None = None, replayable: bool = False
+) -> Callable[[_F], _F]:
     """Have `torch.compile` take a function, or a method of a `Compilable`, as one op.
 
     Both arguments take the function's arguments. `results` gives a `Result`, a tuple of those and None, `INLINE` or
     `UNTRACED`. It need check nothing, since the function will. `exported` stands in for the function in `onnx_export`.
+    A method is `replayable` if it runs no user's code and changes nothing on the host: see `compiled.replay`.
     """
 
     def decorate(function: _F) -> _F:
-        eager = untraced(function)
+        eager, names = untraced(function), list(inspect.signature(function).parameters)
+        position = names.index(_CACHING) if _CACHING in names else len(names) + 2**16
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if exporting.on:
@@ -188,7 +202,8 @@ def compilable(results: Callable[..., Any], exported: Callable[..., Any] | None 
                 return (function if promised == INLINE else eager)(*args, **kwargs)
             if args and isinstance(args[0], Compilable):
                 inputs.add_parameters(args[0], ())
-            return _as_op(function, promised, inputs, arguments)
+            caches = (args[position] if position < len(args) else kwargs.get(_CACHING)) is not None
+            return _as_op(function, promised, inputs, arguments, replayable and not caches)
 
         # Dynamo keeps its graphs, and counts them against a limit, by code object.
         call.__code__ = call.__code__.replace(co_name=function.__qualname__.replace(".", "_"))

@@ -206,7 +206,7 @@ class TransformerLayer(Block):
         dtype = checks.autocast_type(hidden_states) or hidden_states.dtype
         return Result(hidden_states.shape, dtype) if all_ours(self) else INLINE
 
-    @compilable(_results)
+    @compilable(_results, replayable=True)
     def forward(
         self,
         hidden_states: Tensor,

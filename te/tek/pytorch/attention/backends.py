@@ -12,8 +12,9 @@ from tek.pytorch.attention import cudnn, flash
 from tek.pytorch.attention.flash import Forward, Gradients
 from tek.pytorch.attention.problem import BackwardPass, ForwardPass, Inputs, Operands, Problem, Unsupported
 from tek.pytorch.attention.settings import Settings
+from tek.pytorch.compiled import replay
 from tek.pytorch.device import arch_of, current_index, dense
-from tek.pytorch.linear_function import first_order
+from tek.pytorch.linear_function import fast_apply, first_order
 from tek.pytorch.module import checks
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
@@ -72,9 +73,11 @@ def only(*names: str) -> Iterator[None]:
     global allowed
     before, allowed = allowed, tuple(checks.choice("the backend", name, tuple(BACKENDS)) for name in names)
     try:
+        replay.forget()
         yield
     finally:
         allowed = before
+        replay.forget()
 
 
 class Plan(NamedTuple):
@@ -197,12 +200,15 @@ class _Attention(torch.autograd.Function):
         return None, None, dq, dk, dv, *map({"bias": dbias, "sink": dsink}.get, ctx.names)
 
 
+_apply = fast_apply(_Attention)
+
+
 def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     """The output, and the largest logits if the plan gives them."""
     if q.is_cuda and plan.gpu != current_index():
         with torch.cuda.device(plan.gpu):
             return attend(plan, q, k, v, inputs)
     if plan.backward:
-        return _Attention.apply(plan, inputs, q, k, v, *inputs.values())
+        return _apply(plan, inputs, q, k, v, *inputs.values())
     out, _, top = plan.forward(q, k, v, inputs)
     return out, top

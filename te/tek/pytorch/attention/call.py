@@ -13,6 +13,7 @@ from tek.pytorch.attention.inputs import bias_of, check_reach, check_tensor, off
 from tek.pytorch.attention.problem import NAMES, Inputs, describe
 from tek.pytorch.attention.settings import Settings
 from tek.pytorch.casting import draw_seed
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.device import dense
 from tek.pytorch.module import checks
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
@@ -111,6 +112,8 @@ class Call:
         self.inputs["page_table"] = pages[:count]
 
     def add_seed(self, get_tracker: Callable[[], Any] | None) -> None:
+        if get_tracker:
+            recorder.refuse()
         with get_tracker().fork() if get_tracker else contextlib.nullcontext():
             self.inputs["seed"] = draw_seed(self.operands.device)
 

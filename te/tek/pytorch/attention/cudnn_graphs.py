@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tek.pytorch.attention.problem import Unsupported
 from tek.pytorch.capture import capture
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.device import allocator, raw_stream
 
 #: The oldest that has been checked. The frontend itself refuses the cases that a release is known to get wrong.
@@ -191,6 +192,15 @@ class Graph:
         if capture.session:  # a CUDA graph must outlive our caches
             capture.session.kept.append(self)
         pack = {uid: tensors[name].data_ptr() for name, uid in self._uids.items()}
+        if not recorder.active:
+            return self._execute(pack)
+        recorder.reads(tensors[name] for name in self._uids)
+        uids = tuple(pack)
+        recorder.launched(lambda _, addresses: self._execute(dict(zip(uids, addresses, strict=True))), pack.values())
+        with recorder.paused():
+            self._execute(pack)
+
+    def _execute(self, pack: dict[int, int]) -> None:
         if self.spec.parts != (1, 1):
             return self._run_parts(pack)
         workspace = self._workspace()

@@ -9,7 +9,7 @@ from torch import Tensor
 from tek.pytorch.attention.block import Block, all_ours, fusible
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.qk_norm import make_qk_norms
-from tek.pytorch.attention.rope import QKVSplit, apply_rotary_pos_emb, split_qkv
+from tek.pytorch.attention.rope import QKVSplit, apply_rotary_pos_emb, fields_of, split_qkv
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.module import LayerNormLinear, Linear, checks
 from tek.pytorch.module.weighted import Initializer
@@ -181,7 +181,7 @@ class MultiheadAttention(Block):
                 return outputs[:count], outputs[count : len(outputs) - carry], outputs[-1] if carry else x
         outputs = module(x, is_first_microbatch=first)
         y, *normalized = outputs if isinstance(outputs, tuple) else (outputs,)
-        parts = (y,) if tables is None else split_qkv(plain(y, "the projection"), vars(self._rope), *tables)
+        parts = (y,) if tables is None else split_qkv(plain(y, "the projection"), fields_of(self._rope), *tables)
         return parts, tuple(normalized), x
 
     def _keys_and_values(self, encoder_output: Tensor | None, first: bool | None) -> tuple[Tensor, ...]:
@@ -235,7 +235,7 @@ class MultiheadAttention(Block):
         normalized = [out] if self.input_layernorm and self.return_layernorm_output else []
         return (out, *bias, *normalized) if bias or normalized else out
 
-    @compilable(_results)
+    @compilable(_results, replayable=True)
     def forward(
         self,
         hidden_states: Tensor,

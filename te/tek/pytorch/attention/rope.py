@@ -234,6 +234,10 @@ def split_qkv(qkv: Tensor, options: Mapping[str, Any], *tables: Any) -> tuple[Te
     return QKVSplit(_options(**options), *tables)(qkv)
 
 
+def fields_of(options: Rope) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _FIELDS}
+
+
 def _fields(heads: int, width: int, groups: int, value_width: int, *rest: Any) -> dict[str, Any]:
     return dict(zip(_FIELDS, (heads, width, groups, value_width, bool(groups), *rest), strict=True))
 

@@ -1,19 +1,17 @@
 """What torch's compiler must know about our ops and has no public way to be told. Other ops are left as they are."""
 
 import functools
+import operator
 import sys
 from typing import Any
 
 import torch
 
-_with_effects = torch.ops.higher_order.with_effects
-
 
 def apply(forward: Any, backward: Any) -> None:
     if "torch._inductor.lowering" in sys.modules:
         _never_reuse_inputs(forward)
-    if torch.__version__.startswith("2.10."):
-        _allow_in_backward(backward)
+    _partition(backward)
 
 
 @functools.cache
@@ -24,7 +22,7 @@ def _never_reuse_inputs(op: Any) -> None:
     from torch._inductor.lowering import lowerings
     from torch._inductor.virtualized import V
 
-    original = lowerings[_with_effects]
+    original = lowerings[torch.ops.higher_order.with_effects]
 
     @functools.wraps(original)
     def lower(token: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,22 +33,32 @@ def _never_reuse_inputs(op: Any) -> None:
                 V.graph.never_reuse_buffers.update(x.get_name() for x in node.inputs)
         return result
 
-    lowerings[_with_effects] = lower
+    lowerings[torch.ops.higher_order.with_effects] = lower
+
+
+def _untag(node: torch.fx.Node) -> None:
+    node.meta.pop("recompute", None)
+    for user in node.users:
+        if user.target is operator.getitem:
+            _untag(user)
 
 
 @functools.cache
-def _allow_in_backward(op: Any) -> None:
-    """torch 2.10 leaves an ordered effect of the backward pass untagged, takes it for one of the forward pass, and then
-    cannot split the graph.
+def _partition(backward: Any) -> None:
+    """In a checkpoint the partitioner would repeat an ordered effect, and fails. `tape` does the recomputing instead.
+
+    torch 2.10 also leaves an effect of the backward pass untagged, and takes it for one of the forward pass.
     """
     from torch._functorch import partitioners
 
     original = partitioners.force_save_bw_mutation_src  # both partitioners call it before they sort the nodes
 
     def tag_first(joint_module: torch.fx.GraphModule) -> None:
-        for node in joint_module.graph.nodes:
-            if node.target is _with_effects and node.args[1] is op and node.meta.get("partitioner_tag") is None:
-                node.meta["partitioner_tag"] = "is_backward"
+        for node in joint_module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+            if node.args[1] is backward:
+                node.meta["partitioner_tag"] = node.meta.get("partitioner_tag") or "is_backward"
+            if getattr(node.args[1], "namespace", None) == backward.namespace:
+                _untag(node)
         original(joint_module)
 
     partitioners.force_save_bw_mutation_src = tag_first

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tek.pytorch.handle import Compilable, handle_of
+from tek.pytorch import recompute
+from tek.pytorch.handle import Compilable
 from tek.pytorch.mode import MODES, local
 
 
@@ -40,6 +41,7 @@ class Site:
     frees_first: bool  # whether the backward pass can do without the first tensor
     delays: bool  # whether operands are read after the backward pass, by `backward_dw`
     recomputes: bool  # whether it lies in a checkpoint
+    replayable: bool  # see `replay`
     name: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -60,13 +62,15 @@ class Site:
         rest = iter(sizes)
         return [(tuple(itertools.islice(rest, rank)), dtype, device) for _, rank, dtype, device in self.wanted]
 
-    def run(self, tensors: Sequence[Tensor], handles: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    def run(self, tensors: Sequence[Tensor], objects: Sequence[Any], numbers: Sequence[int]) -> list[Tensor]:
         """Make the call, in the modes that it was traced in, and give the tensors that it returns."""
-        lists = {"tensor": tensors, "number": numbers, "object": [handle_of(x).owner() for x in handles]}
+        lists = {"tensor": tensors, "number": numbers, "object": objects}
         args, kwargs = _decode(self.arguments, lists)
         if args and isinstance(args[0], Compilable):
             vars(args[0])["forwarded_at_least_once"] = True
         state, (kind, dtype) = local.autocast, self.mixed
+        if state.key != self.key:
+            recompute.look_around()  # as `autocast` does on entry
         before, state.key = state.key, self.key
         try:
             with contextlib.ExitStack() as stack:

@@ -63,11 +63,11 @@ class Nested:
         self._found: list[Any] = []
         self._inputs: list[Tensor] = []  # of a checkpoint, only while they are being read
 
-    def forward(self, tensors: Sequence[Tensor], handles: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    def forward(self, tensors: Sequence[Tensor], objects: Sequence[Any], numbers: Sequence[int]) -> list[Tensor]:
         site, inputs = self._site, self._inputs
         with _with_autograd(site.training):
             if not site.training:
-                return [x.detach() for x in site.run(tensors, handles, numbers)]
+                return [x.detach() for x in site.run(tensors, objects, numbers)]
             if site.delays:  # it is read after the backward op, when the compiler may have reused its memory
                 tensors = [tensors[0].clone(), *tensors[1:]]
             tensors = _entered(site, tensors, self._found)
@@ -75,11 +75,11 @@ class Nested:
                 inputs += tensors
                 # The empty tensor says whose random state to restore.
                 outputs = torch.utils.checkpoint.checkpoint(
-                    lambda _: site.run(inputs, handles, numbers), tensors[0].detach().new_empty(0), use_reentrant=False
+                    lambda _: site.run(inputs, objects, numbers), tensors[0].detach().new_empty(0), use_reentrant=False
                 )
                 inputs.clear()
             else:
-                outputs = site.run(tensors, handles, numbers)
+                outputs = site.run(tensors, objects, numbers)
             self._edges = [get_gradient_edge(x) if x.requires_grad else None for x in outputs]
             return [x.detach() for x in outputs]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.attention.rope import QKVSplit
+from tek.pytorch.cpp_extensions import general_gemm  # noqa: F401  (Megatron looks for it here)
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.fused_functions import norm_linear
 from tek.pytorch.mode import local
@@ -101,7 +102,7 @@ class LayerNormLinear(Projection, NormedModule):
     ) -> Any:
         return self.onnx_forward(inp, fp8_output)
 
-    @compilable(_results, _to_export)
+    @compilable(_results, _to_export, replayable=True)
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:

@@ -153,7 +153,7 @@ class LayerNormMLP(NormedModule):
         further = [*bias, normalized] if self.return_layernorm_output else bias
         return (out, *further) if further else out
 
-    @compilable(_results, lambda self, inp, is_first_microbatch=None: self.onnx_forward(inp))
+    @compilable(_results, lambda self, inp, is_first_microbatch=None: self.onnx_forward(inp), replayable=True)
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """The output; then the last bias, unapplied, with `return_bias`; then the normalized input, if asked for."""
         outputs = self._run(inp, is_first_microbatch, self.apply_bias, False, False)

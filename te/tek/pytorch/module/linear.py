@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.casting import Caster
+from tek.pytorch.cpp_extensions import general_gemm  # noqa: F401  (Megatron looks for it here)
 from tek.pytorch.device import DEFAULT_DEVICE, dense, resolve_device
 from tek.pytorch.linear_function import linear
 from tek.pytorch.mode import local, untraced
@@ -94,7 +95,7 @@ class Linear(Projection):
         quantized = isinstance(self._parameters.get(self.weight_names[0]), QuantizedTensorStorage)
         return self._product(inp, bool(key)) if key or is_first_microbatch or diverted or quantized else INLINE
 
-    @compilable(_compiled_result)
+    @compilable(_compiled_result, replayable=True)
     def _compiled_output(self, inp: Tensor, is_first_microbatch: bool | None, key: str) -> Tensor:
         """`_output`, keeping the promise that only a quantized copy of the input is saved."""
         if key and not inp.is_meta:

@@ -92,7 +92,7 @@ def test_a_transformer_layer_equals_eager_over_ten_steps(device, backend, where)
 @pytest.mark.parametrize("name", [None, *[pytest.param(x, marks=[full] * (x != "nvfp4")) for x in RECIPES]])
 def test_every_recipe_equals_eager_with_dropout_and_biases(device, counter, name):
     make = functools.partial(transformer, device, drop_path_rate=0.3)
-    assert_trains_as_eager(make, plainly, name and RECIPES[name](), counter, batches(device, [16] * 3), "inside")
+    assert_trains_as_eager(make, plainly, name and RECIPES[name](), counter, batches(device, [16] * 5), "inside")
     assert counter.frame_count == 1
 
 
@@ -112,7 +112,7 @@ MODULES = {
 @pytest.mark.parametrize("name", MODULES)
 def test_each_module_takes_any_token_count_in_one_graph(device, counter, name):
     make, call = MODULES[name]
-    data = batches(device, [16, 7, 24])
+    data = batches(device, [16, 7, 24, 7, 7, 7, 7])
     assert_trains_as_eager(lambda: make(**BF16, device=device), call, delayed(), counter, data, dynamic=True)
     assert counter.frame_count == 1
 
@@ -131,14 +131,14 @@ def test_one_graph_serves_every_layer_and_length(device, counter):
 
 
 def test_a_layer_that_runs_twice_advances_its_scales_once(device, counter):
-    make, data = functools.partial(llama, device), batches(device, [16] * 3)
+    make, data = functools.partial(llama, device), batches(device, [16] * 4)
     assert_trains_as_eager(make, lambda model, x: model(model(x)), delayed(), counter, data)
 
 
 def test_packed_attention_takes_new_lengths_without_compiling(device, counter):
     module = te.DotProductAttention(2, 32, qkv_format="thd", attn_mask_type="padding_causal", return_max_logit=True)
     compiled = torch.compile(module, fullgraph=True, backend=counter, dynamic=True)
-    for totals in ([0, 5, 20], [0, 9, 11, 31]):
+    for totals in ([0, 5, 8, 20], *[[0, 9, 11, 11, 31]] * 4, [0, 2, 11, 11, 31]):
         bounds, found = torch.tensor(totals, dtype=torch.int32, device=device), []
         longest = int(bounds.diff().max())
         for call in (compiled, module):
@@ -210,7 +210,7 @@ def test_torch_autocast(device, counter):
     def make():
         return te.TransformerLayer(WIDTH, WIDTH, 2, device=device, **NO_DROPOUT)
 
-    assert_trains_as_eager(make, call, delayed(), counter, batches(device, [16] * 2))
+    assert_trains_as_eager(make, call, delayed(), counter, batches(device, [16] * 4))
 
 
 def _held_by_autograd(call, x):
@@ -273,7 +273,7 @@ def test_reduce_overhead_equals_eager(device):
 def test_backward_twice_needs_retain_graph(device, counter):
     layer, (x, grad) = llama(device), batches(device, [16])[0]
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
-    for _ in range(3):
+    for _ in range(5):
         y = compiled(x.requires_grad_())
         assert_same(torch.autograd.grad(y, x, grad, retain_graph=True), torch.autograd.grad(y, x, grad))
         with pytest.raises(RuntimeError, match="second"):
@@ -324,7 +324,7 @@ def test_changes_to_a_module_reach_its_graph(device, counter):
     ]
     for change in changes:
         change(eager), change(model)
-        for _ in range(3):
+        for _ in range(4):
             actual = results(model, inside(delayed(), compiled), x, grad)
             assert_same(actual, results(eager, inside(delayed(), eager), x, grad))
 
@@ -343,7 +343,7 @@ def test_copies_run_themselves_and_a_dropped_step_frees_everything(device, count
         assert_same(call(other, x), other(x))
     gc.disable()
     try:
-        for _ in range(3):
+        for _ in range(5):
             memory = weakref.ref((y := x.clone()).untyped_storage())
             call(layer, y)
             del y

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import tek.pytorch as te
-from tek.pytorch import gated_gemm, runner
+from tek.pytorch import runner
 from tek.pytorch.device import arch_of
 from tek.pytorch.tests.support import RECIPES, inside, randn, train
 from tek_kernels import choices
+from tek_kernels.gated_gemm import plan
 from tek_kernels.hardware import has_gluon
 
 
@@ -21,7 +22,7 @@ def test_an_mlp_trains_alike_either_way(device, name, monkeypatch, request):
     batches = [[randn(3, 700, 200, device=device, seed=2 * i + j) for j in range(2)] for i in range(2)]
 
     def history(least):
-        monkeypatch.setattr(gated_gemm, "_LEAST", dict.fromkeys(gated_gemm._LEAST, (least, least)))
+        monkeypatch.setattr(plan, "_LEAST", dict.fromkeys(plan._LEAST, (least, least)))
         runner.clear_cache()
         torch.manual_seed(0)
         mlp = te.LayerNormMLP(200, 4224, bias=False, activation="swiglu", params_dtype=torch.bfloat16, device=device)

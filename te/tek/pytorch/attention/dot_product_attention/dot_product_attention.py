@@ -192,7 +192,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             sink = layers[0].new_zeros(self.num_attention_heads, dtype=torch.float32)
         return attend(settings, layers[:3], sink, given)
 
-    @compilable(_results, _exported)
+    @compilable(_results, _exported, replayable=True)
     def forward(
         self,
         query_layer: Tensor | None = None,
