@@ -36,6 +36,13 @@ _HOPPER = {
     "graphed small-bf16 / te": 1.0,
     "graphed small-bf16 / its kernels": 1.1,
     "ops mlp / LayerNormMLP": 1 / 1.03,
+    "compiled / eager": 1.0,
+    **{
+        f"jax layer {size}-{recipe} / {rival}": target
+        for size in ("8b", "1b")
+        for recipe in ("delayed", "current")
+        for rival, target in {"flax BF16": 1.4, "flax FP8": 1.08, "PyTorch's kernels": 1.05}.items()
+    },
     "kernel / device copy": 0.85,
     "kernel / te": 1.0,
     "adam / device copy": 0.88,

@@ -14,6 +14,7 @@ import tek.pytorch  # noqa: E402
 from tek_kernels.plan import Array  # noqa: E402
 from tek_perf import casts, contest, device, peers, shapes, steps, summary  # noqa: E402
 from tek_perf.benchmarks import bench_attention, bench_casts, bench_kernels, bench_layers, bench_linear  # noqa: E402
+from tek_perf.benchmarks.bench_compile import test_compiled_step as compiled_step  # noqa: E402
 from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
 from tek_perf.on_pytorch import meter_for  # noqa: E402
 from tek_perf.steps import kernels, layers  # noqa: E402
@@ -39,6 +40,7 @@ CASES = [
     *((bench_kernels.test_cross_entropy, direction) for direction in ("forward", "backward", "both")),
     (bench_casts.test_quantize, "mx"),
     (ops_mlp, "1b-delayed"),
+    (compiled_step, "1b-delayed"),
     (bench_linear.test_pytorch, "current"),
     (bench_linear.test_host_time, "delayed"),
 ]
