@@ -9,15 +9,15 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import custom_vjp_primal_tree_values
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from tek.jax import cuda, manual
 from tek.jax.autodiff import first_order, given, or_zeros
 from tek.jax.gemm import Copy, copy_of
 from tek.jax.linear import Layer, next_states
+from tek.jax.placement import constrain
 from tek.jax.quantize.quantizer import QuantizerSet, Source
 from tek.jax.runner import Results, run, run_on_tokens
 from tek_kernels.activation import ACTIVATION, Activate, Activation
@@ -54,11 +54,7 @@ def apply(chain: Chain, operands: dict[str, Any], sets: Sets) -> Results:
 
 
 def _constrained(chain: Chain, x: jax.Array) -> jax.Array:
-    if chain.wide is None:
-        return x
-    (*tokens, last), cols = chain.wide.spec, x.shape[len(chain.first.m) :]
-    spec = PartitionSpec(*tokens, *[PartitionSpec.UNCONSTRAINED] * (len(cols) - 1), last)
-    return lax.with_sharding_constraint(x.reshape(chain.tokens + cols), chain.wide.update(spec=spec)).reshape(x.shape)
+    return constrain(x, chain.tokens, len(chain.first.m), chain.wide)
 
 
 def _gated_gemm(chain: Chain, a: Copy, b: Copy, specs: tuple[QuantSpec, ...], hidden: Any = None) -> Source | None:

@@ -17,11 +17,10 @@ from tek.jax.activation import ActivationType, activation, kernel_of, parts_of
 from tek.jax.dense import checked_quantizers, dense
 from tek.jax.layernorm import Normalization, normalize
 from tek.jax.linear import Layer, dtypes_of, fold, sharing
-from tek.jax.placement import Tokens, on_any_mesh, product_spec, spec_of
+from tek.jax.placement import Tokens, constrain, on_any_mesh, product_spec, spec_of
 from tek.jax.quantize.quantizer import QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.reuse import mirrored
 from tek.jax.quantize.tensor import LogicalAxes
-from tek.jax.sharding import with_sharding_constraint_by_logical_axes
 from tek_kernels.rope import Rope
 
 __all__ = ["Dense", "Tokens", "mlp", "norm_dense", "project", "qkv"]
@@ -48,6 +47,10 @@ def _fusible(*layers: Dense) -> bool:
 
 def _plain(x: jax.Array, layer: Dense) -> jax.Array:
     return dense(x, layer.kernel, layer.bias, ((-1,), (0,)), quantizer_set=layer.quantizer_set)
+
+
+def _wide(x: jax.Array, like: jax.Array, tokens: Tokens, names: LogicalAxes = None) -> jax.Array:
+    return constrain(x, like.shape[:-1], like.ndim - 1, tokens.wide(like, names))
 
 
 def _normed(x: jax.Array, norm: Normalization | None, tokens: Tokens) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -93,7 +96,7 @@ def norm_dense(
             outputs = _chained(x, norm, [layer], {}, keep_normed=keep_normed, wide=tokens.wide(x))
             return outputs["y"], outputs["normed"] if keep_normed else None
         normed, gathered, _ = _normed(x, norm, tokens)
-        return _plain(gathered, layer), normed if keep_normed else None
+        return _wide(_plain(gathered, layer), x, tokens), normed if keep_normed else None
 
     layer = _checked(x, layer)
     specs = product_spec(spec_of(x)[:-1], spec_of(layer.kernel)[1:], True), spec_of(x) if keep_normed else None
@@ -136,7 +139,7 @@ def qkv(
             outputs = _chained(x, norm, [layer], {"freqs": freqs}, **links)
         else:
             normed, gathered, x = _normed(x, norm, tokens)
-            outputs = rope.split(options, _plain(gathered, layer), freqs) | {"normed": normed, "x": x}
+            outputs = rope.split(options, _wide(_plain(gathered, layer), x, tokens), freqs) | {"normed": normed, "x": x}
         return *(outputs[name] for name in "qkv"), outputs["normed"] if keep_normed else None, outputs["x"]
 
     freqs = None if freqs is None else lax.stop_gradient(jnp.asarray(freqs, jnp.float32))
@@ -148,7 +151,7 @@ def project(x: jax.Array, layer: Dense, tokens: Tokens, residual: jax.Array | No
     """x · kernel + bias + residual, at the end of a block: tensor parallelism divides the features of x."""
 
     def block(x: jax.Array, layer: Dense, residual: Any) -> jax.Array:
-        x = tokens.spread(x)
+        x = _wide(x, x, tokens)
         if _fusible(layer) and (residual is None or residual.dtype == x.dtype):
             return tokens.divided(_chained(x, None, [layer], {"residual": residual})["y"])
         y = tokens.divided(_plain(x, layer))
@@ -194,8 +197,8 @@ def mlp(
             y, normed = checkpoint_name(tokens.divided(outputs["y"]), names[1]), outputs["normed"]
         else:
             normed, gathered, x = _normed(x, norm, tokens)
-            hidden = activation(checkpoint_name(_plain(gathered, first), names[0]), parts, act_params=act_params)
-            hidden = with_sharding_constraint_by_logical_axes(hidden, hidden_axes) if hidden_axes else hidden
+            hidden = checkpoint_name(_wide(_plain(gathered, first), x, tokens, hidden_axes), names[0])
+            hidden = _wide(activation(hidden, parts, act_params=act_params), x, tokens, hidden_axes)
             y = checkpoint_name(tokens.divided(_plain(hidden, second)), names[1])
             y = y + x if add_input else y
         return y, normed if keep_normed else None

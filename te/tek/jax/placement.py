@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
     inner: LogicalAxes = None
     batch_first: bool = True
 
-    def _spec(self, x: Any, names: LogicalAxes, sequence: Any, features: Any) -> PartitionSpec | None:
+    def _spec(self, x: Any, names: LogicalAxes, sequence: Any) -> PartitionSpec | None:
         mesh, roles = active_mesh(), global_mesh_resource()
         if names or mesh.empty or mesh.manual_axes:
             return resolve_logical_axes(names, x.ndim)
@@ -42,28 +42,40 @@ class Tokens(NamedTuple):
                 return _FREE
             return _FREE if size % math.prod(mesh.shape[name] for name in axis_names(entry)) else entry
 
-        entries = [*map(if_even, tokens[:: 1 if self.batch_first else -1], x.shape), features]
+        entries = [*map(if_even, tokens[:: 1 if self.batch_first else -1], x.shape), _FREE]
         return None if all(entry is _FREE for entry in entries) else PartitionSpec(*entries)
+
+    def _outer(self, x: Any) -> PartitionSpec | None:
+        names = self.outer if self.outer and len(self.outer) == x.ndim else None
+        return self._spec(x, names, global_mesh_resource().tpsp_resource)
 
     def divided(self, x: jax.Array) -> jax.Array:
         """As between blocks: sequence parallelism divides the sequence."""
-        names = self.outer if self.outer and len(self.outer) == x.ndim else None
-        return with_sharding_constraint(x, self._spec(x, names, global_mesh_resource().tpsp_resource, _FREE))
+        return with_sharding_constraint(x, self._outer(x))
 
     def gathered(self, x: jax.Array) -> jax.Array:
         """As the first GEMM reads it."""
-        return with_sharding_constraint(x, self._spec(x, self.inner, None, _FREE))
+        return with_sharding_constraint(x, self._spec(x, self.inner, None))
 
     def wide(self, x: jax.Array, names: LogicalAxes = None) -> NamedSharding | None:
-        """Of an array with the tokens of x, between a block's GEMMs. It leaves the tensor axes to the features."""
-        mesh, spec = active_mesh(), self._spec(x, names or self.inner, None, _FREE)
+        """Of an array with the tokens of x, between a block's GEMMs. Axes that leave the tokens go to the features."""
+        mesh, spec = active_mesh(), self._spec(x, names or self.inner, None)
         if spec is None or mesh.manual_axes:
             return None
-        return NamedSharding(mesh, spec if names else PartitionSpec(*tuple(spec)[:-1], _FREE))
+        if not names:
+            before, after = ([entry for entry in own or () if entry is not _FREE] for own in (self._outer(x), spec))
+            freed = tuple(name for name in axis_names(*before) if name not in axis_names(*after))
+            spec = PartitionSpec(*tuple(spec)[:-1], freed or _FREE)
+        return NamedSharding(mesh, spec)
 
-    def spread(self, x: jax.Array) -> jax.Array:
-        sharding = self.wide(x)
-        return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)
+
+def constrain(x: jax.Array, tokens: tuple[int, ...], lead: int, wide: NamedSharding | None) -> jax.Array:
+    """Give x, whose `tokens` may be folded into `lead` dimensions, the sharding of `Tokens.wide`."""
+    if wide is None:
+        return x
+    (*rows, last), cols = wide.spec, x.shape[lead:]
+    sharding = wide.update(spec=PartitionSpec(*rows, *[_FREE] * (len(cols) - 1), last))
+    return jax.lax.with_sharding_constraint(x.reshape(tokens + cols), sharding).reshape(x.shape)
 
 
 def spec_of(x: Any) -> PartitionSpec:

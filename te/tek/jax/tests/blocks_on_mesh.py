@@ -1,0 +1,166 @@
+"""Checks of the fused blocks on eight devices. `test_sharding` runs them in a process of their own."""
+
+import collections
+import functools
+import json
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tek.jax as te
+from tek.common.recipe import NVFP4BlockScaling
+from tek.jax import chain, cuda
+from tek.jax.tests import blocks
+from tek.jax.tests.on_mesh import outcome
+from tek.jax.tests.support import CURRENT, DELAYED, MX, RECIPES, assert_close, assert_same
+from tek_kernels import host
+from tek_kernels.plan import Plan
+
+#: For each scheme, its mesh and its roles.
+SCHEMES = {
+    "data": ({"a": 4, "b": 2}, {"dp_resource": ("a", "b")}),
+    "fsdp": ({"a": 2, "b": 4}, {"dp_resource": "a", "fsdp_resource": "b"}),
+    "tensor": ({"a": 2, "b": 2, "c": 2}, {"dp_resource": "a", "tp_resource": ("b", "c")}),
+    "sequence": ({"a": 2, "b": 4}, {"dp_resource": "a", "tpsp_resource": "b"}),
+    "all": ({"a": 2, "b": 2, "c": 2}, {"dp_resource": "a", "fsdp_resource": "b", "tpsp_resource": "c"}),
+}
+TOKENS, HIDDEN = (8, 128), 128
+_COLLECTIVE = re.compile(r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\(")
+
+
+def weights_of(block, tokens=TOKENS, hidden=HIDDEN):
+    if block is blocks.attention:
+        return blocks.attention_weights(tokens, hidden, heads=8, groups=4, width=hidden // 4)
+    return blocks.mlp_weights(tokens, hidden, 4 * hidden, bias=False)
+
+
+def specs_of(roles):
+    fsdp, tensor = roles.fsdp_resource, roles.tpsp_resource or roles.tp_resource
+    batch = te.sharding.axis_names(roles.dp_resource, fsdp)
+    specs = {"x": P(batch, roles.tpsp_resource), "gamma": P(), "w1": P(fsdp, None, tensor)}
+    return specs | dict.fromkeys("qkv", P(fsdp, tensor)) | dict.fromkeys(("w2", "out"), P(tensor, fsdp))
+
+
+def collectives(program):
+    """How many matrices each kind moves. Amaxes and the gradients of vectors are left out."""
+    counts = collections.Counter()
+    for shapes, kind in _COLLECTIVE.findall(program.as_text()):
+        counts[kind] += len(re.findall(r"\[\d+,[\d,]+\]", shapes))
+    return +counts
+
+
+def needed(scheme, block):
+    """What the maths needs of a block's two GEMMs and their gradients.
+
+    FSDP gathers both copies of each weight and scatters its gradient. Tensor parallelism sums the output and the
+    input's gradient. Sequence parallelism scatters those two, and gathers both copies of the input and of the output's
+    gradient. Replicas sum the weights' gradients.
+    """
+    counts = collections.Counter({"all-reduce": 2})
+    if scheme in ("fsdp", "all"):
+        counts.update({"all-gather": 4, "reduce-scatter": 2})
+    if scheme in ("sequence", "all"):
+        counts.update({"all-gather": 4, "reduce-scatter": 2})
+    return counts + collections.Counter({"all-reduce": 2 * (scheme == "tensor")})
+
+
+def compiled(block, scheme, weights, sets, kind=AxisType.Auto):
+    sizes, roles = SCHEMES[scheme][0], te.MeshResource(**SCHEMES[scheme][1])
+    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+    shardings = {name: NamedSharding(mesh, specs_of(roles)[name]) for name in weights}
+    with jax.set_mesh(mesh), te.autocast(mesh_resource=roles):
+        arguments = jax.device_put(weights, shardings), sets
+        step = jax.jit(functools.partial(blocks.passes, block), out_shardings=(shardings["x"], shardings, None))
+        program = step.lower(*arguments).compile()
+        return program, program(*arguments)
+
+
+def assert_alike(found, expected):
+    """Sums in another order round a few values to the next code."""
+    assert_close(found, expected, 3e-3)
+
+
+def divided(block, scheme, recipe, kind=AxisType.Auto, **sizes):
+    arguments = weights_of(block, **sizes), blocks.sets(recipe)
+    program, found = compiled(block, scheme, *arguments, kind)
+    assert_alike(found, blocks.step(block, *arguments))
+    if recipe:
+        assert collectives(program) == needed(scheme, block), collectives(program)
+    else:  # XLA's own products may gather an operand once for both of its uses
+        assert set(collectives(program)) <= {"all-gather", "all-reduce", "reduce-scatter"}, collectives(program)
+        assert collectives(program)["all-gather"] <= needed(scheme, block)["all-gather"], collectives(program)
+
+
+def gated_gemm(scheme, recipe):
+    """The op that Hopper runs in place of a GEMM and the activation, here by its reference."""
+    weights = jax.tree.map(lambda a: a.astype(jnp.bfloat16), weights_of(blocks.mlp))
+    with mock.patch.object(chain, "is_faster", lambda *_, **__: True):
+        assert "gated gemm" in str(jax.make_jaxpr(blocks.mlp)(weights, blocks.sets(recipe)))
+        program, found = compiled(blocks.mlp, scheme, weights, blocks.sets(recipe))
+    assert_close(found, blocks.step(blocks.mlp, weights, blocks.sets(recipe)), 1e-2)  # BF16 sums over the shards
+    assert collectives(program) == needed(scheme, blocks.mlp), collectives(program)
+
+
+def by_hand(weights, check_vma=True):
+    """The MLP with data and tensor parallelism under `shard_map`."""
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (AxisType.Auto,) * 2)
+    specs = {name: specs_of(te.MeshResource(dp_resource="a", tp_resource="b"))[name] for name in weights}
+    layout = {"mesh": mesh, "in_specs": (specs, P()), "out_specs": P("a"), "check_vma": check_vma}
+    return jax.shard_map(lambda w, q: jax.lax.psum(blocks.mlp(w, q), "b"), **layout)
+
+
+def mapped(recipe, check_vma=True):
+    arguments = weights_of(blocks.mlp), blocks.sets(recipe)
+    assert_alike(blocks.step(by_hand(arguments[0], check_vma), *arguments), blocks.step(blocks.mlp, *arguments))
+
+
+def interpreted():
+    """The real kernels cast with the amax of all shards."""
+    arguments = weights_of(blocks.mlp, (2, 16), 16), blocks.sets(CURRENT)
+    with host.interpreter():
+        found = jax.jit(by_hand(arguments[0]))(*arguments)
+    assert_same(found, jax.jit(blocks.mlp)(*arguments))
+
+
+def kernels_at_shard_shapes():
+    if reason := cuda.why_no_launch(Plan({}, {}, ()), 90):
+        pytest.skip(reason)
+    arguments = weights_of(blocks.mlp), blocks.sets(CURRENT)
+    with mock.patch.object(cuda, "architecture", lambda index=0: 90):
+        traced = jax.jit(functools.partial(blocks.passes, by_hand(arguments[0]))).trace(*arguments)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = "\n".join(line for line in text.splitlines() if cuda.TARGET in line)
+    rows, wide = TOKENS[0] * TOKENS[1], 4 * HIDDEN
+    assert f"tensor<{rows // 2}x{2 * wide // 4}xf32>" in calls and f"tensor<{rows}x" not in calls
+    assert text.count("stablehlo.all_reduce") >= 6  # each cast shares its amax
+
+
+_BLOCKS = {"mlp": blocks.mlp, "attention": blocks.attention}
+_BY_SCHEME = {"data": CURRENT, "fsdp": MX, "tensor": DELAYED, "sequence": CURRENT, "all": DELAYED}
+_NVFP4 = NVFP4BlockScaling(disable_stochastic_rounding=True)
+CHECKS = {
+    **{
+        f"{name}-{scheme}": functools.partial(divided, block, scheme, recipe)
+        for name, block in _BLOCKS.items()
+        for scheme, recipe in _BY_SCHEME.items()
+    },
+    **{f"{name}-unquantized": functools.partial(divided, block, "all", None) for name, block in _BLOCKS.items()},
+    "mlp-explicit-axes": functools.partial(divided, blocks.mlp, "all", CURRENT, AxisType.Explicit),
+    "attention-explicit-axes": functools.partial(divided, blocks.attention, "all", DELAYED, AxisType.Explicit),
+    "mlp-nvfp4": functools.partial(divided, blocks.mlp, "all", _NVFP4),
+    "mlp-128-blocks": functools.partial(divided, blocks.mlp, "all", RECIPES["block"], tokens=(4, 256), hidden=512),
+    "gated-gemm": functools.partial(gated_gemm, "all", CURRENT),
+    "shard_map-delayed": functools.partial(mapped, DELAYED),
+    "shard_map-current": functools.partial(mapped, CURRENT),
+    "shard_map-unchecked": functools.partial(mapped, CURRENT, check_vma=False),
+    "shard_map-interpreter": interpreted,
+    "shard_map-kernels": kernels_at_shard_shapes,
+}
+
+if __name__ == "__main__":
+    print(json.dumps({name: outcome(check) for name, check in CHECKS.items()}))
