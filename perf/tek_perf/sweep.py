@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from tek_kernels import host, tiles, tuning
 from tek_kernels.activation import ACTIVATION, Activate, Activation
-from tek_kernels.compiler import Variant, compile_many, variant_of
+from tek_kernels.compiler import Variant, compile_many, compile_variant, resources, variant_of
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.layout import copy_arrays
-from tek_kernels.plan import Array, Op, Plan
+from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
 from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE_CAST, MergeCast, Rope
@@ -81,9 +81,9 @@ def problem(kind: str, x: Array = MATRIX) -> tuple[Op, Any, dict[str, Array]]:
     return op, replace(options, output=Output(Quantize(spec), plain=False) if spec else Output()), inputs | state
 
 
-def launch_of(kind: str, plan: Plan) -> int:
+def launch_of(kind: str) -> int:
     """Which launch has the tile. A producer's amax pass comes before its cast."""
-    return 0 if "amax" in kind else len(plan.launches) - 1
+    return 0 if "amax" in kind else -1
 
 
 def _variants(kind: str, tile: Tile, x: Array, arch: int) -> list[Variant]:
@@ -188,7 +188,9 @@ def main() -> None:
         print(kind, *(f"  Tile{tuple(tile)} {reason}" for tile, reason in refused.items()), sep="\n")
         for rank, tile in enumerate(sorted(seconds, key=seconds.__getitem__)):
             if tile == shipped or rank < _SHOWN:
-                print(f"  Tile{tuple(tile)!s:<32}{seconds[tile] * 1e6:7.1f} µs{'  shipped' * (tile == shipped)}")
+                used = resources(compile_variant(_variants(kind, tile, MATRIX, arch)[launch_of(kind)]))
+                note = f"{used.registers} registers, {used.spill_bytes} B spilled" + ", shipped" * (tile == shipped)
+                print(f"  Tile{tuple(tile)!s:<32}{seconds[tile] * 1e6:7.1f} µs  {note}")
 
 
 if __name__ == "__main__":

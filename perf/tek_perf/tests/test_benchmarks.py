@@ -33,6 +33,6 @@ def test_the_sweep_reaches_the_kernel_of_each_tile(kind):
     for tile in tuning.candidates(kind):
         with tuning.using({kind: tile}):
             plan = op.plan(options, inputs, 90)
-        launch = plan.launches[sweep.launch_of(kind, plan)]
+        launch = plan.launches[sweep.launch_of(kind)]
         assert (launch.constants["TILE_ROWS"], launch.constants["TILE_COLS"], launch.warps) == tile[:3]
     assert tiles.tile_for(kind, 90) == shipped

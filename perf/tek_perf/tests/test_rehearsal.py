@@ -16,6 +16,8 @@ from tek_perf import casts, contest, device, peers, shapes, steps, summary  # no
 from tek_perf.benchmarks import bench_attention, bench_casts, bench_kernels, bench_layers, bench_linear  # noqa: E402
 from tek_perf.benchmarks.bench_compile import test_compiled_step as compiled_step  # noqa: E402
 from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
+from tek_perf.benchmarks.bench_optimizers import test_adam as adam  # noqa: E402
+from tek_perf.benchmarks.bench_optimizers import test_l2norm as l2norm
 from tek_perf.on_pytorch import meter_for  # noqa: E402
 from tek_perf.steps import kernels, layers  # noqa: E402
 from tek_perf.tests.test_contest import Benchmark  # noqa: E402
@@ -38,6 +40,8 @@ CASES = [
     (bench_kernels.test_rope, "sbhd", "forward"),
     (bench_kernels.test_rope, "thd", "backward"),
     *((bench_kernels.test_cross_entropy, direction) for direction in ("forward", "backward", "both")),
+    *((adam, "600m", storage) for storage in ("fp32", "fp8-moments")),
+    (l2norm,),
     (bench_casts.test_quantize, "mx"),
     (ops_mlp, "1b-delayed"),
     (compiled_step, "1b-delayed"),
@@ -50,6 +54,7 @@ CASES = [
 def tiny(monkeypatch):
     monkeypatch.setattr(shapes, "LAYERS", {"1b": LAYER})
     monkeypatch.setattr(shapes, "ATTENTION", shapes.Attention(4, 2, 16, 16, 2, 3, (16, 11, 5)))
+    monkeypatch.setattr(shapes, "MODELS", {"600m": [(4, 8), (8,)]})
     monkeypatch.setattr(shapes, "ROPE", (2, 32, 2, 16))
     monkeypatch.setattr(shapes, "LOGITS", (2, 4, 50))
     monkeypatch.setattr(casts, "MATRIX", Array((16, 64), "bfloat16"))

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,9 +45,10 @@ class _Launcher:
         if self.binaries:
             choices.record("pytorch", f"{op.name} {options.label}", "Triton kernel")
 
-    def launch(self, options: Any, lists: TensorLists, singles: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def launch(self, options: Any, members: Sequence[int], singles: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`members` are the addresses of the lists' tensors, list by list."""
         plan, device, stream = self.plan, self.device, raw_stream(self.device.index)
-        table = table_on(device, stream, (*self._numbers, *map(Tensor.data_ptr, itertools.chain(*lists.values()))))
+        table = table_on(device, stream, (*self._numbers, *members))
         outputs = {name: torch.empty(x.shape, dtype=torch.float32, device=device) for name, x in plan.outputs.items()}
         addresses = {name: x.data_ptr() for name, x in {"table": table, **singles, **outputs}.items()}
         if plan.scratch:
@@ -81,15 +83,14 @@ def _usable(x: Tensor, name: str) -> Tensor:
     return x.contiguous()
 
 
-def _is_usable(members: Sequence[Tensor]) -> bool:
-    try:
-        return (
-            _ORDINARY.issuperset(map(type, members))
-            and all(map(Tensor.is_contiguous, members))
-            and all(map(Tensor.data_ptr, members))
-        )
-    except RuntimeError:  # a sparse tensor has neither
-        return False
+def _addresses(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    return tuple(map(Tensor.data_ptr, tensors))
+
+
+@functools.lru_cache(maxsize=64)
+def _recent(*kind: Any) -> deque[tuple[Any, list[Sequence[int]], list[_Launcher]]]:
+    """The last calls of one op, lists and length: a test of whether tensors are like theirs, and their parts."""
+    return deque(maxlen=8)
 
 
 class Call:
@@ -98,31 +99,48 @@ class Call:
     Making one changes nothing, so a step can check all its calls before it runs any.
     """
 
+    #: Those that each part has.
+    indices: list[Sequence[int]]
+
     def __init__(self, op: Op, options: Any, lists: TensorLists, **singles: Tensor | None) -> None:
         self._op, self._options, self._copies = op, options, list[tuple[str, Tensor, Tensor]]()
         self._singles = {name: x for name, x in singles.items() if x is not None}
+        self._fixed = type(options)(fmt=options.fmt) if hasattr(options, "fmt") else type(options)()
+        recent = _recent(op, self._fixed, *lists, *self._singles, *map(len, lists.values()))
+        tensors = [*itertools.chain(*lists.values(), self._singles.values())]
+        for guard, indices, launchers in tuple(recent):
+            if guard.check(*tensors) and all(addresses := _addresses(tensors)):
+                self._lists, self.indices, self._launchers, self._addresses = lists, indices, launchers, addresses
+                return
         for name, x in self._singles.items():
             if not isinstance(x, Tensor):
                 raise TypeError(f"{op.name}: {name} is a {type(x).__name__}; accepted: a tensor of one element")
         count = len(next(iter(lists.values())))
-        ready = {name: self._prepare(name, members, count) for name, members in lists.items()}
-        #: The indices that each part has.
-        self.indices = self._sort(ready) if count else []
-        if len(self.indices) > 1:
-            parts = [{name: [members[i] for i in part] for name, members in ready.items()} for part in self.indices]
-        else:
-            parts = [ready] * len(self.indices)
-        self._parts = [(self._plan(part), part) for part in parts]
+        self._lists = {name: self._prepare(name, members, count) for name, members in lists.items()}
+        self.indices = self._sort(self._lists) if count else []
+        self._launchers = [self._plan(self._part(indices)) for indices in self.indices]
+        self._addresses = _addresses(itertools.chain(*self._lists.values(), self._singles.values()))
+        if count and not self._copies and _ORDINARY.issuperset(map(type, tensors)) and all(self._addresses):
+            # Dynamo's test of types, devices, shapes and strides takes a sixth of the time that ours does.
+            guard = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            recent.appendleft((guard, self.indices, self._launchers))
 
-    def _prepare(self, name: str, members: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+    def _prepare(self, name: str, members: Sequence[Tensor], count: int) -> list[Tensor]:
         if len(members) != count:
             raise ValueError(f"{self._op.name}: {name} has {len(members)} tensors; accepted: {count}, like the first")
-        if _is_usable(members):
-            return members
         given = list(map(local, members))
         ready = [_usable(x, f"{self._op.name}: {name}[{index}]") for index, x in enumerate(given)]
         self._copies += [(name, x, copy) for x, copy in zip(given, ready, strict=True) if copy is not x]
         return ready
+
+    def _part(self, indices: Sequence[int]) -> TensorLists:
+        return {name: [members[index] for index in indices] for name, members in self._lists.items()}
+
+    def _addresses_of(self, indices: Sequence[int]) -> Sequence[int]:
+        end = len(self._addresses) - len(self._singles)
+        if len(self.indices) == 1:
+            return self._addresses[:end]
+        return [self._addresses[first + index] for first in range(0, end, end // len(self._lists)) for index in indices]
 
     def _sort(self, lists: TensorLists) -> list[Sequence[int]]:
         (first, places), *others = ((name, [*map(Tensor.get_device, members)]) for name, members in lists.items())
@@ -142,25 +160,24 @@ class Call:
     def _plan(self, lists: TensorLists) -> _Launcher:
         layout = tuple((name, members[0].dtype, tuple(map(Tensor.numel, members))) for name, members in lists.items())
         singles = tuple((name, x.dtype, (x.numel(),)) for name, x in self._singles.items())
-        device, options = next(iter(lists.values()))[0].device, self._options
+        device = next(iter(lists.values()))[0].device
         for name, x in self._singles.items():
             if x.device != device:
                 raise ValueError(f"{self._op.name}: {name} is on {x.device}; accepted: {device}, like the lists")
-        fixed = type(options)(fmt=options.fmt) if hasattr(options, "fmt") else type(options)()
-        return _launcher(self._op, fixed, layout, singles, device)
+        return _launcher(self._op, self._fixed, layout, singles, device)
 
     def run(self) -> list[dict[str, Tensor]]:
         """The outputs of each part."""
         results = []
-        for launcher, lists in self._parts:
+        for launcher, indices in zip(self._launchers, self.indices, strict=True):
             if launcher.binaries:
                 with torch.cuda.device(launcher.device.index):
-                    results.append(launcher.launch(self._options, lists, self._singles))
+                    results.append(launcher.launch(self._options, self._addresses_of(indices), self._singles))
             else:
                 program = Program(self._op, self._options, launcher.plan.inputs, launcher.device)
-                outputs = program.call(*named(lists).values(), *self._singles.values())
+                outputs = program.call(*named(self._part(indices)).values(), *self._singles.values())
                 results.append(dict(zip(program.results, outputs, strict=True)))
         for name, x, copy in self._copies:
-            if name in self._parts[0][0].updated:
+            if name in self._launchers[0].updated:
                 x.detach().copy_(copy)
         return results

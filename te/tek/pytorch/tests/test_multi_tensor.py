@@ -108,6 +108,19 @@ def test_bad_lists_are_named_and_left_alone(device, flag, change, error, message
     assert_same(given, tensors(device, FP32, FP32))
 
 
+def test_a_repeated_call_sees_tensors_change_in_place(device, flag):
+    """As offloading and FSDP change them. Mixed types make each call two launches."""
+    sources, targets = (tensors(device, FP32, BF16, FP32) for _ in range(2))
+    for data in (*[targets[2].clone() for _ in range(2)], targets[2].half(), targets[2].repeat(2)[::2]):
+        targets[2].data = data
+        apply(opt.multi_tensor_scale, flag, [sources, targets], 2.0)
+        assert_same(targets, [(2 * x).to(y.dtype) for x, y in zip(sources, targets, strict=True)])
+    targets[2].data = sources[2].clone()
+    targets[2].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"target\[2\] has had its memory freed"):
+        apply(opt.multi_tensor_scale, flag, [sources, targets], 2.0)
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 def test_beyond_32_bit_offsets(device, flag):
