@@ -17,6 +17,7 @@ from tek.jax.attention import (
     fused_attn,
 )
 from tek.jax.attention.kinds import named
+from tek.jax.flax.base import labelled
 from tek.jax.sharding import HEAD_AXES
 
 
@@ -74,7 +75,7 @@ class DotProductAttention(nn.Module):
     def _softmax_offset(self, kind: AttnSoftmaxType, heads: int) -> Any:
         if kind is not AttnSoftmaxType.LEARNABLE_SOFTMAX:
             return None
-        zeros = nn.with_logical_partitioning(nn.initializers.zeros, (None, HEAD_AXES, None, None))
+        zeros = labelled(nn.initializers.zeros, (None, HEAD_AXES, None, None))
         return self.param("softmax_offset", zeros, (1, heads, 1, 1), jnp.float32)
 
     @nn.compact
