@@ -175,7 +175,7 @@ def adam_kernel(
     olds, factors, zeros = (), (), tl.zeros((BLOCK,), tl.int32)
     for state in tl.static_range(3):
         old, factor = _scales(chunk[0], first, amaxes, old_scales, 3 * tensor, LISTS, state, MEASURE)
-        olds, factors = olds + (old,), factors + (factor,)
+        olds, factors = olds + (old,), factors + (factor,)  # type: ignore[assignment]
     numbers = lr, beta1, beta2, eps, l2, decay, _correction(beta1, steps), _correction(beta2, steps), olds
     if MEASURE:
         found = walk(_measure_block, chunk, (zeros, zeros, zeros), (numbers, inv_scale), LISTS, BLOCK, ARCH)

@@ -55,7 +55,7 @@ class Lists:
                 accepted = f"one {dtype}" if name in singles else "nothing"
                 raise ValueError(f"{op}: {name} is {x.dtype}{list(x.shape)}; accepted: {accepted}")
         *firsts, self.chunks = itertools.accumulate((cdiv(n or 1, self.tile.chunk) for n in self.sizes), initial=0)
-        self.tables = {"table": (*firsts, *self.sizes, *named(lists))}
+        self.tables: dict[str, tuple[Any, ...]] = {"table": (*firsts, *self.sizes, *named(lists))}
 
     def _type_of(self, name: str, members: Sequence[Array], accepted: Collection[str]) -> str:
         if len(members) != self.count:

@@ -50,4 +50,4 @@ class Scale(NamedTuple):
 
 def scalars(options: Adam | Sgd | Scale) -> dict[str, float]:
     """The options that the kernel takes as FP32 arguments."""
-    return {name: float(value) for name, value in zip(options._fields, options, strict=True) if name != "fmt"}
+    return {name: float(value) for name, value in options._asdict().items() if name != "fmt"}

@@ -54,7 +54,7 @@ def find_chunk(table: tl.tensor, count: tl.tensor, LISTS: tl.constexpr, CHUNK: t
     addresses, stray = (), start & 0
     for row in tl.static_range(_rows(LISTS)):
         address = tl.load(table + (2 + row) * count + tensor) + start * _stride(LISTS, row)
-        addresses += (address,)
+        addresses += (address,)  # type: ignore[assignment]
         if _stride(LISTS, row) > 0:
             stray |= address & 15
     return tensor, start == 0, (addresses, length, stray == 0)

@@ -17,7 +17,7 @@ from tek_perf.benchmarks import bench_attention, bench_casts, bench_kernels, ben
 from tek_perf.benchmarks.bench_compile import test_compiled_step as compiled_step  # noqa: E402
 from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
 from tek_perf.benchmarks.bench_optimizers import test_adam as adam  # noqa: E402
-from tek_perf.benchmarks.bench_optimizers import test_l2norm as l2norm
+from tek_perf.benchmarks.bench_optimizers import test_l2norm as l2norm  # noqa: E402
 from tek_perf.on_pytorch import meter_for  # noqa: E402
 from tek_perf.steps import kernels, layers  # noqa: E402
 from tek_perf.tests.test_contest import Benchmark  # noqa: E402

@@ -55,7 +55,8 @@ def _casts() -> Calls:
         for shape in _shapes(False):
             yield DEQUANTIZE, widening.options, _ones(copy_arrays(widening.spec, *shape, widening.side))
     state = _ones({"scale": Array((5,), "float32"), "history": Array((5 * 1027,), "float32")})
-    yield DELAYED_UPDATE, DelayedUpdate(448.0, 1027), {"slots": np.int32(slot_table([(0, 3), (3, 2)])), **state}
+    slots = np.array(slot_table([(0, 3), (3, 2)]), np.int32)
+    yield DELAYED_UPDATE, DelayedUpdate(448.0, 1027), {"slots": slots, **state}
 
 
 def _producers() -> Calls:

@@ -113,14 +113,15 @@ class FusedAdam(AdamState):
             raise Unsupported(f"master_weights is False with a {type(local(params[0])).__name__}; accepted: True")
         elif kind != _RECAST:
             parts = ((p._data, p._quantizer.scale, p._quantizer.amax, p._scale_inv) for p in map(local, params))
-            names = "param", "param_scale", "param_amax", "param_scale_inv"
-            lists.update(zip(names, map(list, zip(*parts, strict=True)), strict=True))
-        states, names = [self.state[param] for param in params], self._names()
-        if min(map(len, states)) < len(names):
-            states = list(map(self._complete, params))
-        for name in names:
-            key, members = name.removesuffix("_param"), [state[name] for state in states]
-            lists[key] = members
+            keys = "param", "param_scale", "param_amax", "param_scale_inv"
+            lists.update(zip(keys, map(list, zip(*parts, strict=True)), strict=True))
+        states = [self.state[param] for param in params]
+        for name in self._names():
+            try:
+                members = [state[name] for state in states]
+            except KeyError:
+                members = [self._complete(param)[name] for param in params]
+            lists[key := name.removesuffix("_param")] = members
             if self.name_to_dtype_map[name] in SCALED_TYPES:
                 lists[key], lists[f"{key}_scale"] = [*map(codes_of, members)], [self._scales[p][name] for p in params]
         return lists

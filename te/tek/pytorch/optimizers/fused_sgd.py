@@ -22,7 +22,7 @@ class FusedSGD(FusedOptimizer):
     def __init__(
         self,
         params: Iterable[Tensor | dict[str, Any]],
-        lr: float = required,
+        lr: Any = required,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -53,14 +53,14 @@ class FusedSGD(FusedOptimizer):
 
     def _call(self, group: dict[str, Any], params: list[Tensor], momentums: list[Any], first: bool) -> Call:
         lists: dict[str, list[Any]] = {"grad": [param.grad for param in params], "param": params}
-        decays = (0.0, group["weight_decay"]) if self.wd_after_momentum else (group["weight_decay"], 0.0)
-        options = Sgd(float(group["lr"]), group["momentum"], group["dampening"], *decays, 1.0, group["nesterov"], first)
+        l2, decay = (0.0, group["weight_decay"]) if self.wd_after_momentum else (group["weight_decay"], 0.0)
+        options = Sgd(group["lr"], group["momentum"], group["dampening"], l2, decay, 1.0, group["nesterov"], first)
         return Call(SGD, options, lists | ({"momentum_buffer": momentums} if group["momentum"] else {}))
 
     @untraced
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss, calls, made = evaluate(closure), [], {}
+        loss, calls, made = evaluate(closure), [], dict[Tensor, Tensor]()
         for group in self.param_groups:
             found = [(param, self._momentum(param)) for param in group["params"] if param.grad is not None]
             if old := [(param, buffer) for param, buffer in found if buffer is not None or not group["momentum"]]:

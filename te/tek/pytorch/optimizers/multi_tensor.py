@@ -49,7 +49,7 @@ def multi_tensor_unscale_l2norm(
     if len(parts := call.run()) == 1:
         total, norms = parts[0]["total"], parts[0]["norms"]
     else:
-        found = {}
+        found: dict[int, Tensor] = {}
         for indices, part in zip(call.indices, parts, strict=True):
             found.update(zip(indices, part["norms"], strict=True))
         norms = torch.stack([found[i] for i in sorted(found)]) if found else noop_flag.new_empty(0, dtype=torch.float32)
