@@ -109,7 +109,9 @@ def read_table(path: Path) -> Table:
             if data["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"format_version is {data[key]}; accepted: {FORMAT_VERSION}")
         return Table(data["arch"], data["triton"], data["gpu"], {k: _tile(k, x) for k, x in data["tiles"].items()})
-    except (OSError, ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a usable tile table: it is not valid JSON, or is cut short: {error}") from None
+    except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"{path} is not a usable tile table: {reason}") from None
 

@@ -292,6 +292,18 @@ def test_a_captured_step_follows_the_rate_and_a_loaded_state(device, storage):
 
 
 @pytest.mark.gpu
+@pytest.mark.claim("te-2.13", 2632)
+@pytest.mark.parametrize("storage", ["bfloat16", "scaled"])
+def test_a_step_makes_no_wide_copy_of_narrow_state(device, storage):
+    optimizer = FusedAdam([p := Parameter(torch.ones(2**20, dtype=BF16, device=device))], **STORAGES[storage])
+    train(optimizer, [0])
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - held < p.numel() / 100
+
+
+@pytest.mark.gpu
 def test_a_step_of_many_tensors_is_one_launch_and_waits_for_nothing(device, monkeypatch):
     from tek.pytorch.cuda import driver
 
