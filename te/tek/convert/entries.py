@@ -1,6 +1,5 @@
 """Named arrays of either framework, as NumPy arrays that are each taken once."""
 
-import numbers
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -55,6 +54,10 @@ class Entries(dict[str, Any]):
     def under(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty if there is no such entry."""
+        return tuple(np.shape(self[name])) if name in self else ()
+
     def take(self, name: str, *shape: int | None) -> np.ndarray:
         """An entry of that shape, in which None is any size."""
         if name not in self:
@@ -72,7 +75,7 @@ class Entries(dict[str, Any]):
 
 def kv_groups(heads: Any, query_size: int, kv_size: int) -> int:
     """How many KV heads there are, from the widths of the projections."""
-    divides = isinstance(heads, numbers.Integral) and heads > 0 and query_size and not query_size % heads
+    divides = isinstance(heads, int | np.integer) and heads > 0 and query_size and not query_size % heads
     if not (divides and kv_size and not query_size % kv_size and not kv_size % (query_size // heads)):
         raise ValueError(
             f"num_attention_heads is {heads!r}; accepted, to place interleaved rows: the number of heads in queries "

@@ -41,7 +41,7 @@ class _Writer:
     def rows(self, at: str, *features: int | None) -> dict[str, np.ndarray]:
         """The weight and any bias, with a row for each feature."""
         kernel = self.source.take(at + "kernel", None, *features)
-        found = {"weight": kernel.reshape(len(kernel), -1).T}
+        found: dict[str, np.ndarray] = {"weight": kernel.reshape(len(kernel), -1).T}
         if at + "bias" in self.source:
             found["bias"] = self.source.take(at + "bias", *kernel.shape[1:]).reshape(-1)
         return found

@@ -54,7 +54,7 @@ class _Reader:
         self.input_norm(at, to)
         self.scaling(at, [to], ("_0", "_1"))
         width = self.linear(at + "fc2_", to + "wo_")
-        gated = np.shape(self.source.get(at + "fc1_weight"))[:1] == (2 * width,)
+        gated = self.source.shape(at + "fc1_weight")[:1] == (2 * width,)
         self.linear(at + "fc1_", to + "wi_", (1 + gated) * width, self.params[to + "wo_kernel"].shape[1])
         for name in self.params.keys() & {to + "wi_kernel", to + "wi_bias"}:
             self.params[name] = self.params[name].reshape(*self.params[name].shape[:-1], 1 + gated, width)
@@ -62,7 +62,7 @@ class _Reader:
     def parts(self, at: str, names: Sequence[str], query: int) -> dict[str, dict[str, np.ndarray]]:
         """The kernel and any bias of each of the projections in one module."""
         split = f"{at}{names[-1]}_weight" in self.source
-        rows = np.shape(self.source.get(f"{at}{names[-1]}_weight" if split else at + "weight"))[:1] or (0,)
+        rows = self.source.shape(f"{at}{names[-1]}_weight" if split else at + "weight")[:1] or (0,)
         kv = rows[0] if split else (rows[0] - query * ("query" in names)) // 2
         sizes = [query if name == "query" else kv for name in names]
         found: dict[str, dict[str, np.ndarray]] = {name: {} for name in names}
@@ -137,7 +137,7 @@ def to_flax(
         reader.attention("", "")
     elif source.under("fc1_"):
         reader.mlp("", "")
-    elif len(np.shape(source.get("weight"))) == 1:
+    elif len(source.shape("weight")) == 1:
         reader.norm("", "")
     else:
         reader.dense("", "")

@@ -71,7 +71,8 @@ class FlaxCall:
             outputs, grads, input_grads = jax.tree.map(np.array, step({"params": params, _STATE: state}, inputs))
             state = grads[_STATE]  # the next state travels back as the gradient
         layout = self._layout("fuse_qkv_params", "attention_type")
-        return outputs, input_grads | convert.to_pytorch(grads, **layout, scaling=False, numpy=True), state
+        named = convert.to_pytorch(grads, **layout, scaling=False, numpy=True)
+        return outputs, input_grads | {name: x for name, x in named.items() if "_extra_state" not in name}, state
 
 
 def replay(recording: Recording) -> Arrays:

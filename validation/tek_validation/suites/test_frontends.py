@@ -15,6 +15,8 @@ from tek_validation.parity.recordings import without_padding
 from tek_validation.parity.targets import FRONTENDS, open_frontend
 
 SIZES = 160, 288, 224
+#: Where all sums are FP32, hardly a code differs. This share of a rung 3 budget is under half the recipe's error.
+ALIKE = 0.2
 NAMES = [case(name, name, quick=name in DEFAULT_RECIPES) for name in RECIPES]
 
 
@@ -68,5 +70,6 @@ def test_same_layer(frontends, module, name, dtype, evidence):
     if name == "nvfp4" and dtype == "float32":  # the Hadamard transform takes BF16 only
         recipe = replace(recipe, disable_rht=True)
     trial = Trial(FLAX_MODULES[module], dtype, recipe, pytorch.torch_device)
+    share = ALIKE if recipe and dtype == "float32" and not (pytorch.arch or jax.arch) else 2**0.5
     for key, (gap, budget) in trial.distances(pytorch.arch, trial.in_flax(jax), trial.in_pytorch()).items():
-        evidence.error(key, gap, 2**0.5 * budget)
+        evidence.error(key, gap, share * budget)

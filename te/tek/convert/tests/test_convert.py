@@ -95,6 +95,13 @@ def test_scaling_state_goes_to_every_child_of_a_gemm_and_comes_back():
         convert.to_pytorch(variables, recipe=DelayedScaling())
 
 
+def test_a_quantized_weight_becomes_its_values():
+    with tek.pytorch.quantized_model_init(recipe=DelayedScaling()):
+        module = tek.pytorch.Linear(32, 16, device="cpu")
+    kernel = convert.to_flax(module.state_dict())["params"]["kernel"]
+    np.testing.assert_array_equal(kernel, module.weight.dequantize().detach().T)
+
+
 def test_what_cannot_be_converted_is_named():
     state = dict(random_module(*MODULES["decoder"]).state_dict())
     with pytest.raises(ValueError, match="num_attention_heads is None; accepted, to place interleaved rows"):

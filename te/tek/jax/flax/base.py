@@ -19,7 +19,7 @@ from tek.jax.quantize.quantizer import DelayedScaleQuantizer
 from tek.jax.quantize.reuse import for_one_use
 
 Initializer = Callable[..., Any]
-Axes = tuple[str | None, ...]
+Axes = Sequence[str | None]
 
 #: For each member of a `QuantizerSet`, how the names of its variables start.
 _PREFIXES = {"x": "x", "kernel": "kernel", "dgrad": "grad"}
@@ -83,12 +83,27 @@ class TransformerEngineBase(nn.Module):
         return for_one_use(replace(fresh, **stored), root)
 
 
+class Labelled(nn.LogicallyPartitioned):
+    """A parameter with its logical axes, which NNX can take even where no mesh and rules can place it."""
+
+    __eq__ = nn.LogicallyPartitioned.__eq__
+
+    def to_nnx_metadata(self) -> dict[str, Any]:
+        ruled = {None, *(name for name, _ in nn.get_logical_axis_rules())}
+        placeable = sharding.is_mesh_available() and ruled.issuperset(self.names)
+        return super().to_nnx_metadata() | ({} if placeable else {"eager_sharding": False})
+
+
+def labelled(init: Initializer, axes: Sequence[str | None]) -> Initializer:
+    return lambda *arguments: Labelled(init(*arguments), tuple(axes))
+
+
 def parameter(module: Any, name: str, init: Initializer, shape: tuple[int, ...], field: str = "") -> jax.Array:
     """A parameter in the module's `dtype`, labelled with the logical axes in its `field`."""
     if axes := field and getattr(module, field):
         if len(axes) != len(shape):
             raise ValueError(f"{field} is {axes}; accepted: a name for each dimension of {shape}")
-        init = nn.with_logical_partitioning(init, tuple(axes))
+        init = labelled(init, axes)
     return module.param(name, init, shape, module.dtype)
 
 
@@ -111,6 +126,13 @@ def stacked(*inits: Initializer) -> Initializer:
         return jnp.stack([one(keys[i], (*shape[:-2], shape[-1]), dtype) for i, one in enumerate(inits)], -2)
 
     return init
+
+
+def dropped(module: nn.Module, stream: str, x: jax.Array, rate: float, dims: tuple[int, ...]) -> jax.Array:
+    """Dropout whose mask is the same along `dims`. Flax's own fails on explicit mesh axes."""
+    shape = [1 if axis in dims else size for axis, size in enumerate(x.shape)]
+    kept = jax.random.bernoulli(module.make_rng(stream), 1 - rate, shape)
+    return jnp.where(kept, x.astype(jnp.float32) / (1 - rate or 1), 0).astype(x.dtype)
 
 
 class LowRank(NamedTuple):

@@ -13,12 +13,12 @@ class Step(NamedTuple):
     """Where the new tokens lie in a cache."""
 
     start: jax.Array
-    count: int
+    tokens: int
     capacity: int
 
     @property
     def fits(self) -> jax.Array:
-        return self.start + self.count <= self.capacity
+        return self.start + self.tokens <= self.capacity
 
     def rows(self, name: str, x: Any) -> Any:
         """The new tokens' part of a mask or bias, which may have a row for every position of the cache."""
@@ -26,17 +26,19 @@ class Step(NamedTuple):
             return None
         if not hasattr(x, "shape"):
             raise TypeError(f"{name} is a {type(x).__name__}; accepted while decoding: an array")
-        if x.ndim < 2 or x.shape[-2] not in (1, self.count, self.capacity) or x.shape[-1] not in (1, self.capacity):
-            accepted = f"(..., {self.count} or {self.capacity}, {self.capacity})"
+        if x.ndim < 2 or x.shape[-2] not in (1, self.tokens, self.capacity) or x.shape[-1] not in (1, self.capacity):
+            accepted = f"(..., {self.tokens} or {self.capacity}, {self.capacity})"
             raise ValueError(f"{name} has shape {x.shape}; accepted with this cache: {accepted}")
-        return x if x.shape[-2] in (1, self.count) else lax.dynamic_slice_in_dim(x, self.start, self.count, x.ndim - 2)
+        return (
+            x if x.shape[-2] in (1, self.tokens) else lax.dynamic_slice_in_dim(x, self.start, self.tokens, x.ndim - 2)
+        )
 
     def hidden(self, causal: bool, window: Any) -> jax.Array:
-        """Which positions [1, 1, count, capacity] each new token may not see."""
+        """Which positions [1, 1, tokens, capacity] each new token may not see."""
         keys = jnp.arange(self.capacity)[None]
-        behind = self.start + jnp.arange(self.count)[:, None] - keys
+        behind = self.start + jnp.arange(self.tokens)[:, None] - keys
         left, right = (-1, -1) if window is None else window
-        hidden = (keys >= self.start + self.count) | (causal & (behind < 0))
+        hidden = (keys >= self.start + self.tokens) | (causal & (behind < 0))
         return (hidden | ((left >= 0) & (behind > left)) | ((right >= 0) & (-behind > right)))[None, None]
 
 

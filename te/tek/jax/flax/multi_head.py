@@ -136,7 +136,7 @@ class MultiHeadAttention(nn.Module):
         score_mod_tensors: Mapping[str, Any] | None = None,
         score_mod_bprop_tensors: Mapping[str, Any] | None = None,
     ) -> Outputs:
-        tensors = {"score_mod_tensors": score_mod_tensors, "score_mod_bprop_tensors": score_mod_bprop_tensors}
+        tensors: Any = {"score_mod_tensors": score_mod_tensors, "score_mod_bprop_tensors": score_mod_bprop_tensors}
         return self._run(inputs_q, inputs_kv, mask, bias, decode=decode, deterministic=deterministic, **tensors)
 
     @nn.compact

@@ -19,6 +19,7 @@ from tek.jax.flax.base import (
     Initializer,
     Projection,
     TransformerEngineBase,
+    dropped,
     parameter,
     projection,
     stacked,
@@ -168,10 +169,10 @@ class LayerNormMLP(TransformerEngineBase):
         first = projection(self, x.shape[-1:], (len(kinds), width), stacked(*[init] * len(kinds)), "wi_", "_1", "_0")
         second = projection(self, (width,), x.shape[-1:], init, "wo_", "_2", "_1")
         tokens = fused.Tokens(self.layernorm_input_axes, self.dot_1_input_axes, not self.transpose_batch_sequence)
-        if self.enable_low_rank_adaptation or (drop[0] and not deterministic):
+        if (drops := drop[0] and not deterministic) or self.enable_low_rank_adaptation:
             wide, normed = _first_projection(self, x, norm, first, tokens)
             hidden = activation(checkpoint_name(wide, self.ffn1_ckpt_name), kinds, act_params=self.activation_params)
-            hidden = nn.Dropout(*drop, deterministic, self.intermediate_dropout_rng_name)(hidden)
+            hidden = dropped(self, self.intermediate_dropout_rng_name, hidden, *drop) if drops else hidden
             hidden = with_sharding_constraint_by_logical_axes(hidden, self.dot_2_input_axes)
             y = second.adapted(fused.project(hidden, second.dense, tokens, x if add_input else None), hidden)
             y = checkpoint_name(y, self.ffn2_ckpt_name)

@@ -60,5 +60,5 @@ def rotary_angles(positions: jax.Array, width: int, windows: Any, interleaved: b
         raise ValueError(f"rotary_pos_emb_windows is {windows!r}; accepted: the least and greatest timescale, above 0")
     if width % 2:
         raise ValueError(f"head_dim is {width}; accepted with enable_rotary_pos_emb: an even number")
-    rates = (1 / np.geomspace(*windows, width // 2, endpoint=False)).astype(np.float32)
+    rates = (1 / np.geomspace(windows[0], windows[1], width // 2, endpoint=False)).astype(np.float32)
     return positions.astype(jnp.float32)[:, None] * (rates.repeat(2) if interleaved else np.tile(rates, 2))[None]

@@ -11,7 +11,7 @@ from flax import linen as nn
 from tek.jax import sharding
 from tek.jax.flax import cache, checks
 from tek.jax.flax.attention import DotProductAttention
-from tek.jax.flax.base import Initializer
+from tek.jax.flax.base import Initializer, dropped
 from tek.jax.flax.multi_head import MultiHeadAttention, dense_fields, norm_fields, token_axes, tokens_of
 from tek.jax.flax.normed import LayerNorm, LayerNormMLP
 from tek.jax.flax.positions import RelativePositionBiases
@@ -145,8 +145,9 @@ class TransformerLayer(nn.Module):
             x = self._block(cross, deterministic, False, *arguments, **({"query_start": start} if decode else {}))
         x = self._block(self._mlp(), deterministic, True, x)
         if self.output_layernorm:
-            fields = norm_fields(self) | {"bias_axes": (W_NO_SHARD_AXES,), "dtype": self.dtype}
-            x = LayerNorm(**fields, name="output_layernorm")(x)
+            x = LayerNorm(**norm_fields(self), bias_axes=(W_NO_SHARD_AXES,), dtype=self.dtype, name="output_layernorm")(
+                x
+            )
         return x
 
     @nn.nowrap
@@ -225,7 +226,7 @@ class TransformerLayer(nn.Module):
             if fuse:
                 return y
         for drop in drops:
-            y = nn.Dropout(*drop, False, self.dropout_rng_name)(y)
+            y = dropped(self, self.dropout_rng_name, y, *drop)
         return sharding.with_sharding_constraint_by_logical_axes(
             y + (x if normed is None else normed), tokens_of(self).outer
         )

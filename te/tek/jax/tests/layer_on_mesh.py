@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -58,6 +59,25 @@ def by_logical_axes(roles, tokens, **fields):
         found = jax.jit(functools.partial(passes, layer.apply))(placed, *jax.device_put((X, GRAD), tokens))
     assert found[0].sharding.is_equivalent_to(NamedSharding(mesh, tokens), 3)
     assert_close(found, expected, 1e-5)
+
+
+def on_explicit_axes():
+    """With dropout, whose mask does not depend on the mesh."""
+    layer = layer_of(**LLAMA | {"num_gqa_groups": 2}, hidden_dropout=0.5, enable_sequence_parallel=True)
+    run = jax.jit(functools.partial(passes, functools.partial(layer.apply, rngs={"dropout": np.uint32([0, 1])})))
+    variables = variables_of(layer, X)
+    expected, roles = run(variables, X, GRAD), te.MeshResource(fsdp_resource="a", tpsp_resource="b")
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), te.autocast(mesh_resource=roles):
+        found = run(variables, *jax.device_put((X, GRAD), P(*BOTH)))
+    assert_close(found, expected, 1e-5)
+
+
+def placed_by_nnx():
+    layer, roles = layer_of(enable_relative_embedding=True), te.MeshResource(fsdp_resource="a", tp_resource="b")
+    with jax.set_mesh(mesh_of()), te.autocast(mesh_resource=roles):
+        with nn.logical_axis_rules(te.flax.extend_logical_axis_rules(())):
+            model = nnx.jit(lambda: nnx.bridge.ToNNX(layer, rngs=nnx.Rngs(0)).lazy_init(X))()
+    assert model.mlp["wi_kernel"].get_value().sharding.spec == P("a", None, "b")
 
 
 def sizes_and_ranks():
@@ -120,6 +140,8 @@ QUICK = {
     "shard_map-delayed": lambda: in_shard_map("delayed"),
 }
 FULL = {
+    "explicit": on_explicit_axes,
+    "nnx": placed_by_nnx,
     "shard_map-current": lambda: in_shard_map("current"),
     "tuple-of-fsdp-axes": lambda: by_logical_axes(te.MeshResource(fsdp_resource=BOTH), P(BOTH)),
     "tensor": lambda: by_logical_axes(te.MeshResource(dp_resource="a", tp_resource="b"), P("a")),

@@ -11,6 +11,8 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import tek.jax as te
+from tek.common.recipe import CustomRecipe, Float8CurrentScaling
+from tek.common.roles import DelayedScalingRequest
 from tek.jax.tests import layers
 from tek.jax.tests.layers import GRAD, LLAMA, STATE, X, flat, layer_of, passes, variables_of
 from tek.jax.tests.support import DELAYED, RECIPES, amax, assert_close, assert_equal, error, python_on_cpus
@@ -93,10 +95,64 @@ def test_scanned_layers_equal_layers_in_turn(variables):
     assert_alike((y, {name: tree["layer"] for name, tree in grads.items()}, dx), (second[0], expected, first[2]))
 
 
+@pytest.mark.full
 def test_vmap_equals_a_loop(variables):
     batch = np.stack([X, 2 * X[::-1]])
     found = jax.jit(jax.vmap(lambda x: passes(LAYER.apply, variables, x)))(batch)
-    assert_alike(found, jax.tree.map(lambda *each: np.stack(each), *(step(variables, x, GRAD) for x in batch)))
+    expected = jax.tree.map(lambda *each: np.stack(each), *(step(variables, x, GRAD) for x in batch))
+
+    def shared(path, x):
+        """A state that the batch shares sees its largest amax."""
+        return np.broadcast_to(x.max(0) if "history" in path[-1].key else x.min(0), x.shape)
+
+    if STATE in variables:
+        expected[1][STATE] = jax.tree.map_with_path(shared, expected[1][STATE])
+    assert_alike(found, expected)
+
+
+def test_vmap_of_an_unquantized_layer_equals_a_larger_batch():
+    variables = variables_of(LAYER, X)
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(jax.vmap(lambda x: LAYER.apply(variables, x[None])[0]))(X)
+    assert error(found, layers.model(LAYER, variables["params"], X)) < 1e-5
+
+
+def test_a_custom_recipe_is_asked_by_path_and_keeps_state_only_where_it_requests_some():
+    asked = set()
+
+    def factory(role):
+        asked.add(role.name)
+        if role.name == "mlp_1" and role.tensor_type == "weight":
+            return DelayedScalingRequest(amax_history_len=2)
+        return None if role.name == "attention/out" else Float8CurrentScaling()
+
+    with te.autocast(True, CustomRecipe(qfactory=factory)):
+        variables = variables_of(LAYER, X)
+    assert asked == {"attention/query", "attention/kv", "attention/out", "mlp_0", "mlp_1"}
+    assert set(flat(variables[STATE])) == {"mlp/kernel_1_scale", "mlp/kernel_1_amax_history"}
+
+
+@pytest.mark.full
+def test_a_layer_called_twice_advances_once():
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            layer = LAYER.copy(name="layer")
+            return layer(x) + layer(x)
+
+    with te.autocast(True, DELAYED):
+        variables = variables_of(LAYER, X)
+        nested = {name: {"layer": tree} for name, tree in variables.items()}
+        found = jax.jit(functools.partial(passes, Twice().apply))(nested)[1]
+        assert_alike(found[STATE]["layer"], step(variables)[1][STATE])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("x", [X[:0], X[:, :0]], ids=["no_sequences", "no_tokens"])
+def test_an_empty_input_gives_zero_gradients(x):
+    with te.autocast(True, Float8CurrentScaling()):
+        y, grads, _ = step(variables_of(LAYER, X), x, x)
+    assert y.shape == x.shape and not any(np.any(leaf) for leaf in jax.tree.leaves(grads))
 
 
 def test_a_run_resumed_from_an_orbax_checkpoint_equals_one_that_never_stopped(tmp_path):

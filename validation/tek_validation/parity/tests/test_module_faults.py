@@ -9,12 +9,13 @@ torch = pytest.importorskip("torch")
 
 import tek.pytorch as te  # noqa: E402
 from tek_kernels.activation import ACTIVATION, Activation  # noqa: E402
+from tek_kernels.arrays import NUMPY  # noqa: E402
 from tek_kernels.norm import NORM, NORM_GRADIENT  # noqa: E402
 from tek_kernels.quantize import QUANTIZE  # noqa: E402
 from tek_kernels.rope import ROPE_SPLIT  # noqa: E402
 from tek_validation.parity.targets import open_frontend  # noqa: E402
 from tek_validation.parity.tests.test_faults import Truncating, expect_caught, planted  # noqa: E402
-from tek_validation.suites import test_modules, test_recorded  # noqa: E402
+from tek_validation.suites import test_frontends, test_modules, test_recorded  # noqa: E402
 
 
 def given(op, change):
@@ -51,7 +52,7 @@ def unbiased_variance():
 
 
 def gain_missing_from_the_gradient():
-    return given(NORM_GRADIENT, lambda o, inputs: (o, {"gamma": torch.ones_like(inputs["gamma"])}))
+    return given(NORM_GRADIENT, lambda o, inputs: (o, {"gamma": inputs["gamma"] * 0 + 1}))
 
 
 def quick_gelu():
@@ -116,3 +117,27 @@ def test_a_fault_exceeds_a_budget(fault, name, dtype, recipe):
 @pytest.mark.parametrize("fault, name", [(quick_gelu, "mlp_gelu"), (reversed_rotation, "layer_llama")])
 def test_a_fault_differs_from_a_recording(fault, name):
     expect_caught(fault(), test_recorded.test_call, open_frontend("pytorch", use_gpu=False), name)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "fault, name, dtype, recipe",
+    [
+        (doubled_eps, "LayerNorm", "float32", None),
+        (gain_missing_from_the_gradient, "linear", "bfloat16", "delayed"),
+        (reversed_rotation, "attention-concatenated", "bfloat16", None),
+    ],
+)
+def test_a_fault_exceeds_a_budget_in_flax(fault, name, dtype, recipe):
+    expect_caught(fault(), test_modules.test_flax_module, open_frontend("jax", use_gpu=False), name, dtype, recipe)
+
+
+@pytest.mark.full
+def test_a_fault_in_one_frontend_parts_the_layers():
+    frontends, sound = [open_frontend(name, use_gpu=False) for name in ("pytorch", "jax")], QUANTIZE.reference
+
+    def reference(xp, options, **inputs):
+        return sound(xp if xp.lib in (torch, NUMPY.lib) else Truncating(xp), options, **inputs)
+
+    check = test_frontends.test_same_layer
+    expect_caught(planted(QUANTIZE, reference=reference), check, frontends, "layer-llama", "current", "float32")
