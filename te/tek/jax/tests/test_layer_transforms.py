@@ -20,6 +20,12 @@ from tek.jax.tests.support import DELAYED, RECIPES, amax, assert_close, assert_e
 LAYER = layer_of(**LLAMA)
 NAMES = "context", "query_proj", "key_proj", "value_proj", "out_proj", "ffn1"
 POLICIES = jax.checkpoint_policies
+OFFLOAD = POLICIES.save_and_offload_only_these_names(
+    names_which_can_be_saved=NAMES[:1],
+    names_which_can_be_offloaded=NAMES[1:],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 step = jax.jit(functools.partial(passes, LAYER.apply))
 
 
@@ -53,21 +59,13 @@ def test_the_layer_is_near_its_model_and_the_children_of_one_gemm_share_their_st
     [
         pytest.param(None, id="everything", marks=pytest.mark.full),
         pytest.param(POLICIES.save_only_these_names(*NAMES), id="names", marks=pytest.mark.full),
-        pytest.param(
-            POLICIES.save_and_offload_only_these_names(
-                names_which_can_be_saved=NAMES[:1],
-                names_which_can_be_offloaded=NAMES[1:],
-                offload_src="device",
-                offload_dst="pinned_host",
-            ),
-            id="offload",
-        ),
+        pytest.param(OFFLOAD, id="offload"),
     ],
 )
 def test_recomputing_changes_neither_gradients_nor_state(variables, policy):
     again = jax.jit(functools.partial(passes, jax.checkpoint(LAYER.apply, policy=policy)))
     assert_alike(again(variables), step(variables))
-    if policy and "offload" in policy.__qualname__:
+    if policy is OFFLOAD:
         assert "<host>" in str(again.trace(variables).jaxpr)
 
 
