@@ -108,6 +108,7 @@ def _module_label(module: torch.nn.Module, *_: Any) -> str:
 def _ours(base: type) -> set[type]:
     children: list[type] = base.__subclasses__()
     found = {cls for cls in children if cls.__module__.startswith("tek.pytorch")}
+    found -= {cls for cls in found if cls.__module__.startswith("tek.pytorch.compiled")}
     return found.union(*map(_ours, found))
 
 

@@ -16,6 +16,7 @@ from tek.pytorch import delayed
 from tek.pytorch.compiled import patches, replay
 from tek.pytorch.compiled.site import SITES, Site
 from tek.pytorch.compiled.tape import Tape
+from tek.pytorch.tensor.base import plain
 
 _library = torch.library.Library("tek", "FRAGMENT")
 _users = torch._C._storage_Use_Count
@@ -40,6 +41,7 @@ def _alone() -> int:
 
 def _own(x: Tensor, shared: bool = False) -> Tensor:
     """x as the compiler assumes a result to be: dense, and in memory that it may overwrite."""
+    x = plain(x, "a result")
     if x.is_contiguous() and not x.storage_offset() and (shared or _users(x.untyped_storage()._cdata) <= _alone()):
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -28,7 +28,8 @@ def _never_reuse_inputs(op: Any) -> None:
     def lower(token: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         start = len(V.graph.operations)
         result = original(token, target, *args, **kwargs)
-        for node in V.graph.operations[start:] if target is op else ():
+        nodes: list[Any] = V.graph.operations[start:] if target is op else []
+        for node in nodes:
             if getattr(node, "op_overload", None) is op:
                 V.graph.never_reuse_buffers.update(x.get_name() for x in node.inputs)
         return result

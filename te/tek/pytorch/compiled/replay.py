@@ -49,7 +49,7 @@ class _Snapshot:
             }
             if "_handle" in copied:  # which holds this
                 copied["_handle"] = weakref.proxy(copied["_handle"])
-            state = copied.get("_state")
+            state: Any = copied.get("_state")
             self._modules.append((weakref.ref(module), copied, state, state and state._bound))
 
     def holds(self) -> bool:
@@ -177,7 +177,8 @@ def run(
     site: Site, tensors: list[Tensor], handles: list[Tensor], numbers: list[int], sizes: list[int]
 ) -> tuple[list[Tensor], Tape | None]:
     """Make a call. Gives its outputs and, in training, what gives its gradients."""
-    call, objects = None, [handle_of(x).owner() for x in handles]
+    objects: list[Any] = [handle_of(x).owner() for x in handles]
+    call = None
     if site.replayable and _undisturbed(tensors[0]) and (site.training or not recompute.look_around()):
         call = _known(site, tensors, objects[0]._handle.replays, numbers)
         if script := call.script:

@@ -87,7 +87,8 @@ class Nested:
         site, found = self._site, self._found
         found[:] = [None] * len(site.differentiable)
         pairs = [(edge, grad) for index, grad in grads.items() if (edge := self._edges[index]) is not None]
-        with _with_autograd(True), same_backward():
+        # On this thread, where `same_backward` and the recorder hold, whichever device the outer node is for.
+        with _with_autograd(True), same_backward(), torch.autograd.set_multithreading_enabled(False):
             self._inputs[:] = _entered(site, kept, []) if site.recomputes else ()
             if pairs:
                 torch.autograd.backward([edge for edge, _ in pairs], [grad for _, grad in pairs], retain)

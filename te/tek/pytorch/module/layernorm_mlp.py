@@ -41,6 +41,10 @@ class LayerNormMLP(NormedModule):
     """
 
     _num_gemms = 2
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
 
     def __init__(
         self,

@@ -89,15 +89,17 @@ class Linear(Projection):
             self._state.forget()  # the weight has changed, and there is no recipe to cache it under
         return torch.nn.functional.linear(inp, weight, added)
 
-    def _compiled_result(self, inp: Any, is_first_microbatch: bool | None, key: str) -> Result | str:
+    def _compiled_result(self, inp: Any, is_first_microbatch: bool | None) -> Result | str:
         """Where torch's own GEMM does all the work, the compiler may as well see it."""
+        key = local.autocast.key
         diverted = self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap
         quantized = isinstance(self._parameters.get(self.weight_names[0]), QuantizedTensorStorage)
         return self._product(inp, bool(key)) if key or is_first_microbatch or diverted or quantized else INLINE
 
     @compilable(_compiled_result, replayable=True)
-    def _compiled_output(self, inp: Tensor, is_first_microbatch: bool | None, key: str) -> Tensor:
+    def _compiled_output(self, inp: Tensor, is_first_microbatch: bool | None) -> Tensor:
         """`_output`, keeping the promise that only a quantized copy of the input is saved."""
+        key = local.autocast.key
         if key and not inp.is_meta:
             q = self._state.quantizers(key, inp.device)
             inp = inp.clone() if type(q.x) is not Caster or q.backward_override or watch.wrap else inp
@@ -124,7 +126,7 @@ class Linear(Projection):
         if key or not isinstance(inp, Tensor):
             inp = plain(inp, "inp")
         if _is_compiling():
-            out = self._compiled_output(inp, is_first_microbatch, key)
+            out = self._compiled_output(inp, is_first_microbatch)
         else:
             self.__dict__["forwarded_at_least_once"] = True
             out = self._output(inp, is_first_microbatch, key)

@@ -25,8 +25,9 @@ class _Side(NamedTuple):
 
 
 def _sides(settings: Settings, operands: Operands, given: Mapping[str, Any]) -> list[_Side]:
-    offsets = [given.get(f"cu_seqlens_{side}") for side in ("q", "kv")]
-    padded, mask, sides = "padding" in settings.mask_type, given.get("attention_mask"), []
+    offsets: list[Any] = [given.get(f"cu_seqlens_{side}") for side in ("q", "kv")]
+    mask: Any = given.get("attention_mask")
+    padded, sides = "padding" in settings.mask_type, []
     for index, (side, tokens, totals) in enumerate(zip(("q", "kv"), operands.tokens, offsets, strict=True)):
         position, hidden = torch.arange(tokens, device=operands.device)[None], None
         sequence, length = position * 0, position[:, -1:] + 1
@@ -73,7 +74,7 @@ def _scores(settings: Settings, operands: Operands, q: Tensor, k: Tensor, given:
     mask = given.get("attention_mask")
     if settings.mask_type == "arbitrary" or (mask is not None and beside_causal and operands.dtype is torch.float32):
         seen = seen & ~mask
-    scores = q @ k.mT * options.scale + _bias(settings, given, ahead, q.shape[1])
+    scores = q @ k.mT * options.scale_for(q.shape[-1]) + _bias(settings, given, ahead, q.shape[1])
     return torch.where(seen, scores, _HIDDEN), seen
 
 

@@ -147,9 +147,9 @@ def test_a_second_derivative_is_refused(device):
         dq.sum().backward()
 
 
-def test_torch_compile_runs_it_between_graphs(device):
+def test_torch_compile_keeps_it_in_the_graph(device):
     x, module = operands(device), attention()
-    compiled = torch.compile(lambda *x: module(*x) * 2, backend="aot_eager")
+    compiled = torch.compile(lambda *x: module(*x) * 2, backend="aot_eager", fullgraph=True)
     assert_close(results(compiled(*x), x), results(module(*x) * 2, x))
 
 

@@ -102,7 +102,7 @@ def test_ranges_do_not_break_a_compiled_graph(recorder, device):
     with te.autocast(enabled=True, recipe=DelayedScaling()):
         y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     y.sum().backward()
-    assert ("tek.gemm delayed-e5m2 x delayed-e4m3",) in recorder.paths
+    assert ("tek.Linear backward", "tek.gemm delayed-e5m2 x delayed-e4m3") in recorder.paths
 
 
 def test_a_frameworks_own_ranges_follow_the_switch(recorder):

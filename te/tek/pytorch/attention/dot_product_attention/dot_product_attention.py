@@ -184,9 +184,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         layers: Any = [given.get(name) for name in (*_ARGUMENTS[:3], "qkv_layer", "kv_layer")]
         if layers[3] is not None or layers[4] is not None:
             layers = unpack(*layers, given.get("qkv_interleave_dim", -3))  # type: ignore[call-arg]
-        own = map(given.get, ("qkv_format", "attn_mask_type", "window_size", "bottom_right_diagonal"))
+        layout, mask, window, corner = map(
+            given.get, ("qkv_format", "attn_mask_type", "window_size", "bottom_right_diagonal")
+        )
         bias = given.get("core_attention_bias_type", "no_bias")
-        settings = self._settings(*own, bias, bool(key) and _wants_fp8(key), False)  # type: ignore[call-arg]
+        settings = self._settings(layout, mask, window, corner, bias, bool(key) and _wants_fp8(key), False)
         sink = self.softmax_offset
         if self.softmax_type == "off-by-one":
             sink = layers[0].new_zeros(self.num_attention_heads, dtype=torch.float32)
