@@ -6,6 +6,7 @@ older releases of TE had. A frontend reads and checks a recipe each time `autoca
 
 import dataclasses
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Hashable
 from enum import Enum
@@ -76,6 +77,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 _RULES_BY_TYPE = {bool: _one_of(False, True), MMParams: (lambda v: isinstance(v, MMParams), "an MMParams")}
 
 _R = TypeVar("_R", bound="Recipe")
+#: By class and field. Dynamo cannot trace an `MMParams` that is a function's default, so constructors find them here.
+_DEFAULTS: dict[tuple[str, str], Any] = {}
 
 
 @dataclass_transform()
@@ -85,11 +88,15 @@ def _recipe(cls: type[_R]) -> type[_R]:
     fields, construct = dataclasses.fields(cls), cls.__init__  # type: ignore[arg-type]
     cls._rules = {f.name: _RULES.get(f.name) or _RULES_BY_TYPE[type(f.default)] for f in fields}
     known = tuple(cls._rules)
+    _DEFAULTS.update({(cls.__name__, f.name): f.default for f in fields})
 
     @functools.wraps(construct)
     def __init__(self: _R, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **{name: value for name, value in kwargs.items() if name in known})
+        defaults = {name: _DEFAULTS[cls.__name__, name] for name in known[len(args) :] if name.startswith("fp8_gemm_")}
+        construct(self, *args, **defaults | {name: value for name, value in kwargs.items() if name in known})
 
+    __init__.__signature__ = inspect.signature(construct)  # type: ignore[attr-defined]
+    construct.__defaults__ = tuple(None if isinstance(d, MMParams) else d for d in construct.__defaults__ or ())
     cls.__init__ = __init__  # type: ignore[method-assign,assignment]
     return cls
 
