@@ -1,5 +1,6 @@
 """Delayed-scaling state: records in flat device buffers, and the moments at which they advance."""
 
+import functools
 import threading
 import weakref
 from collections import defaultdict
@@ -156,32 +157,36 @@ def _update_with_callables(record: Record, mode: Mode, spec: QuantSpec) -> None:
         record.amax_history = reference.roll(xp, history)
 
 
+@functools.lru_cache(maxsize=256)
+def _rule(mode: Mode, backward: bool) -> tuple[QuantSpec, DelayedUpdate | None, bool]:
+    """The format, the options of the fused update if that serves, and whether amaxes may need reducing."""
+    rule, spec = mode.scheme.delayed, mode.scheme.grad if backward else mode.scheme.x
+    assert rule
+    unfused = rule.amax_algo or rule.scale_algo or mode.calibrating or _UNFUSED
+    return spec, None if unfused else rule.update(spec), rule.reduce_amax and dist.is_available()
+
+
 class Pending(dict[Record, Mode]):
     """The records that have seen tensors since their last update. Only these advance, so models stay independent."""
 
     def advance(self, backward: bool) -> None:
-        by_mode: defaultdict[Mode, list[Record]] = defaultdict(list)
+        by_mode: dict[Mode, list[Record]] = {}
         for record, mode in self.items():
-            by_mode[mode].append(record)
+            by_mode.setdefault(mode, []).append(record)
         self.clear()
         for mode, records in by_mode.items():
-            rule, spec = mode.scheme.delayed, mode.scheme.grad if backward else mode.scheme.x
-            assert rule
-            if (
-                rule.reduce_amax
-                and dist.is_available()
-                and dist.is_initialized()
-                and dist.get_world_size(mode.group) > 1
-            ):
+            spec, options, reduces = _rule(mode, backward)
+            if reduces and dist.is_initialized() and dist.get_world_size(mode.group) > 1:
                 _reduce_amaxes(records, mode.group)
-            places: defaultdict[_Pool, list[tuple[int, int]]] = defaultdict(list)
-            for record in records:
-                if rule.amax_algo or rule.scale_algo or mode.calibrating or _UNFUSED:
+            if options is None:
+                for record in records:
                     _update_with_callables(record, mode, spec)
-                else:
-                    places[record.pool].append(record.place)
+                continue
+            places: dict[_Pool, list[tuple[int, int]]] = {}
+            for record in records:
+                places.setdefault(record.pool, []).append(record.place)
             for pool, chosen in places.items():
-                pool.update(rule.update(spec), tuple(chosen))
+                pool.update(options, tuple(chosen))
 
 
 class _Local(threading.local):
@@ -217,12 +222,17 @@ def used_in_backward(record: Record, mode: Mode) -> None:
     """Have the record advance when the running backward pass ends."""
     if capture.session:
         capture.session.use(record, mode)
-        return
+    else:
+        waiting_backward()[record] = mode
+
+
+def waiting_backward() -> Pending:
+    """The records that advance when the running backward pass ends."""
     running = backward_pass.current()
     if running.pending is None:
         with _lock:
             running.pending = Pending() if running.pending is None else running.pending
-    running.pending[record] = mode
+    return running.pending
 
 
 def waiting_forward() -> Pending:

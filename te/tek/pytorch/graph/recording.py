@@ -91,10 +91,11 @@ class Recording:
             result = self.function(*args, **kwargs)
         self._hooks.run("forward_hooks", args, result, kwargs=kwargs)
         values, self._structure = tree_flatten(result)
+        self._single = isinstance(result, Tensor)
         self._constants = [None if isinstance(x, Tensor) else x for x in values]
         self._places = [index for index, x in enumerate(values) if isinstance(x, Tensor)]
         self._outputs = [values[index].detach() for index in self._places]
-        self._differentiable = [values[index].requires_grad for index in self._places]
+        self._smooth = [index for index, place in enumerate(self._places) if values[place].requires_grad]
         self._roots = [x for x in values if _needs_gradient(x)]
 
     def _keeping_saved(self, session: Session) -> Any:
@@ -146,7 +147,9 @@ class Recording:
         self._run_backward(True)
         count, stand_ins = len(self._inputs), self._backward.placeholders
         real = [x is not None and x.untyped_storage().data_ptr() not in stand_ins for x in self._gradients]
-        self._cloned = [index for index, flag in enumerate(real) if flag and index >= count and self._clones]
+        copied = [index for index, flag in enumerate(real) if flag and self._clones]
+        # An input's gradient is copied only if it is a leaf, whose `grad` would keep the graph's own memory.
+        self._guarded, self._cloned = [i for i in copied if i < count], [i for i in copied if i >= count]
         for index in self._cloned:  # it is read right after the replay, so later graphs may have its memory
             self._gradients[index] = graphs.make_weak_ref(self._gradients[index])
         self.owes = bool(self._backward.deferred)
@@ -163,22 +166,31 @@ class Recording:
         self._gradients[: len(self._inputs)] = graphs.make_weak_ref(self._gradients[: len(self._inputs)])
 
     def replay(self, tensors: list[Tensor], first: bool | None) -> Any:
-        self._owed = [jobs for jobs in self._owed if jobs]
-        if self._owed:
+        if any(self._owed):
             raise RuntimeError("the last backward pass still owes weight gradients; accepted: a call after backward_dw")
         if records := self._forward.records:
-            recompute.look_around()
-            for record, mode in records.items():
-                delayed.used_in_forward(record, mode)
+            if recompute.look_around() or recompute.here.replay:
+                for record, mode in records.items():
+                    delayed.used_in_forward(record, mode)
+            else:
+                delayed.waiting_forward().update(records)
         outputs = _apply(self, first, *tensors, *self.parameters)
         if records and not (local.autocast.key or any(local.autocast.outer_keys)):
             delayed.end_forward(torch.is_grad_enabled())
-        if self._structure.is_leaf() and outputs:
+        if self._single:
             return outputs[0]
         values = list(self._constants)
         for index, output in zip(self._places, outputs, strict=True):
             values[index] = output
         return tree_unflatten(values, self._structure)
+
+    def _returned(self, leaves: list[int]) -> list[Any]:
+        """The gradients of the inputs and the parameters."""
+        gradients, cloned = self._gradients, leaves + self._cloned
+        # One call and one launch, where `clone` would take one of each for every parameter.
+        copies = torch._foreach_mul([gradients[index] for index in cloned], 1) if cloned else ()
+        fresh = dict(zip(cloned, copies, strict=True))
+        return [fresh[i] if i in fresh else x if x is None else x.detach() for i, x in enumerate(gradients)]
 
     def _replay_forward(self, first: bool | None) -> None:
         graph, caches = self._forward.graph, self._forward.caches
@@ -197,14 +209,10 @@ class _Replay(torch.autograd.Function):
         for buffer, x in zip(recording._inputs, tensors, strict=False):
             buffer.copy_(x)
         recording._replay_forward(first)
-        # A leaf's `grad` would be the graph's own memory, as a parameter's would.
-        leaves = [index for index in range(len(recording._inputs)) if tensors[index].is_leaf and recording._clones]
-        ctx.facts = recording, recording._run, bool(first), leaves
+        ctx.facts = recording, recording._run, bool(first), [i for i in recording._guarded if tensors[i].is_leaf]
         outputs = tuple([x.detach() for x in recording._outputs])
-        if not all(recording._differentiable):
-            ctx.mark_non_differentiable(
-                *[x for x, on in zip(outputs, recording._differentiable, strict=True) if not on]
-            )
+        if len(recording._smooth) < len(outputs):
+            ctx.mark_non_differentiable(*[x for index, x in enumerate(outputs) if index not in recording._smooth])
         return outputs
 
     @staticmethod
@@ -218,24 +226,14 @@ class _Replay(torch.autograd.Function):
             )
         session = recording._backward
         if session.accumulated or session.deferred:
-            recording._owed += weight_gradient.before_replay(session, first)
-        wanted = (grad for grad, on in zip(upstream, recording._differentiable, strict=True) if on)
-        for buffer, grad in zip(recording._upstream, wanted, strict=True):
-            buffer.copy_(grad)
+            recording._owed = [*filter(None, recording._owed), *weight_gradient.before_replay(session, first)]
+        for buffer, index in zip(recording._upstream, recording._smooth, strict=True):
+            buffer.copy_(upstream[index])
         session.graph.replay()
         recording._run += not recording._retain
-        gradients = list(recording._gradients)
-        cloned = [index for index in leaves if gradients[index] is not None] + recording._cloned
-        # One call and one launch, where `clone` would take one of each for every parameter.
-        copies = torch._foreach_mul([gradients[index] for index in cloned], 1) if cloned else ()
-        fresh = dict(zip(cloned, copies, strict=True))
-        for record, mode in session.records.items():
-            delayed.used_in_backward(record, mode)
-        return (
-            None,
-            None,
-            *[x if x is None else fresh[i] if i in fresh else x.detach() for i, x in enumerate(gradients)],
-        )
+        if session.records:
+            delayed.waiting_backward().update(session.records)
+        return None, None, *recording._returned(leaves)
 
 
 _apply = fast_apply(_Replay)

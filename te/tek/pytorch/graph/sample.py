@@ -70,6 +70,7 @@ class Sample:
             raise TypeError(f"{name.replace('args', 'kwargs')} is a {type(kwargs).__name__}; accepted: a dict")
         self.tensors: list[Tensor] = []
         self._args, self._kwargs = _rebuilt((tuple(args), dict(kwargs)), self._take)
+        self._names = [f"args[{index}]" for index in range(len(args))]
         self._flag = {FLAG: self._kwargs.pop(FLAG)} if FLAG in self._kwargs else {}
 
     def _take(self, x: Tensor) -> _Slot:
@@ -85,7 +86,8 @@ class Sample:
         found: list[Tensor] = []
         if len(args) != len(self._args):
             raise TypeError(f"the call has {len(args)} positional arguments; accepted: {len(self._args)}, as sampled")
-        _gather(self._args, args, "args", found)
+        for name, sample, given in zip(self._names, self._args, args, strict=True):
+            _gather(sample, given, name, found)
         for name, sample in self._kwargs.items():
             if name not in kwargs and sample is not None:
                 raise TypeError(f"{name} is missing; accepted: a call with every keyword of sample_kwargs")
