@@ -65,7 +65,7 @@ class Sequential(Module):
 
     def __getitem__(self, idx: int | slice) -> Any:
         if isinstance(idx, slice):
-            return Sequential(dict(list(self._modules.items())[idx]))
+            return Sequential(*list(self._modules.values())[idx])
         return list(self._modules.values())[self._position(idx)]
 
     def __setitem__(self, idx: int, module: Module) -> None:

@@ -209,7 +209,7 @@ def test_a_sequential_is_a_list_with_names():
     assert model.append(three) is model and holds(["a", "7", "8"], 6)
     assert model.insert(1, five) is model and holds(["a", "7", "8", "9"], 12) and model[1] is model[-3] is five
     assert isinstance(model.pop(2), torch.nn.Hardtanh) and holds(["a", "7", "9"], 30)
-    assert list(model[1:]._modules) == ["7", "9"] and (model + [two])(one) == 60 and len(model) == 3
+    assert list(model[1:]._modules) == ["0", "1"] and (model + [two])(one) == 60 and len(model) == 3
     model[0] = five
     del model[1:2]
     assert holds(["a", "9"], 15)

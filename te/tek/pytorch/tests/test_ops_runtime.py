@@ -99,8 +99,8 @@ def test_a_bad_payload_is_refused_and_changes_nothing(device, saved, message):
     step(model := make_mlp(device)[3:], delayed(), *batch(device))
     before = copy.deepcopy([model[0].weight, scaling_state(model)])
     state = {key: torch.zeros_like(value) for key, value in model.state_dict().items()}
-    with pytest.raises(pickle.UnpicklingError, match=f"3.basic_ops.0._extra_state.*{message}"):
-        model.load_state_dict(state | {"3.basic_ops.0._extra_state": pickled(saved)})
+    with pytest.raises(pickle.UnpicklingError, match=f"0.basic_ops.0._extra_state.*{message}"):
+        model.load_state_dict(state | {"0.basic_ops.0._extra_state": pickled(saved)})
     assert_same([model[0].weight, scaling_state(model)], before)
 
 
