@@ -37,11 +37,16 @@ def _never_reuse_inputs(op: Any) -> None:
     lowerings[torch.ops.higher_order.with_effects] = lower
 
 
-def _untag(node: torch.fx.Node) -> None:
+def _never_recompute(node: torch.fx.Node) -> None:
+    """Tag an op and its results as torch does an effect outside a checkpoint."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
     node.meta.pop("recompute", None)
+    if isinstance(node.meta.get("val"), torch.Tensor):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for user in node.users:
         if user.target is operator.getitem:
-            _untag(user)
+            _never_recompute(user)
 
 
 @functools.cache
@@ -58,8 +63,8 @@ def _partition(backward: Any) -> None:
         for node in joint_module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
             if node.args[1] is backward:
                 node.meta["partitioner_tag"] = node.meta.get("partitioner_tag") or "is_backward"
-            if getattr(node.args[1], "namespace", None) == backward.namespace:
-                _untag(node)
+            elif getattr(node.args[1], "namespace", None) == backward.namespace:
+                _never_recompute(node)
         original(joint_module)
 
     partitioners.force_save_bw_mutation_src = tag_first

@@ -101,7 +101,7 @@ def test_changing_a_recipe_reaches_a_compiled_autocast(device, counter):
 
 @pytest.mark.parametrize(
     "make",
-    [te.autocast, lambda: te.autocast(recipe=MXFP8BlockScaling()), te.fp8_autocast],
+    [te.autocast, lambda: te.autocast(recipe=Float8CurrentScaling()), te.fp8_autocast],
     ids=["default", "new", "old"],
 )
 @pytest.mark.filterwarnings("ignore:fp8_autocast is deprecated")
