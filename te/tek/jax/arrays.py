@@ -43,6 +43,9 @@ class JaxArrays(Arrays):
     def erf(self, x: Tensor) -> Tensor:
         return lax.erf(x)
 
+    def scan(self, step: Any, totals: Any, count: int) -> Any:
+        return lax.scan(step, totals, self.arange(count))
+
     def put(self, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         return x.at[index].set(values)
 

@@ -121,7 +121,7 @@ def _forward(chain: Chain, operands: Operands, sets: Sets, wanted: set[str]) -> 
         return outputs | {"y": second.multiply(sets[1], activated, kernel, operands.get("second_bias"), addend)}, kept
     y = _constrained(chain, first.multiply(q, x, kernel, operands.get("bias"), addend))
     if chain.rope:
-        return outputs | run(ROPE_SPLIT, chain.rope, qkv=y.reshape(*chain.tokens, -1), **kept["tables"]), kept
+        return outputs | run(ROPE_SPLIT, chain.rope, qkv=y.reshape(*chain.tokens, *first.n), **kept["tables"]), kept
     return outputs | {"y": y}, kept
 
 

@@ -62,6 +62,11 @@ def _descriptor(launch: Launch, binary: Binary, arch: int, cleared: Mapping[str,
     return zlib.compress(call.to_proto(binary.name, b""))
 
 
+def _fresh(plan: Plan, name: str) -> jax.Array:
+    """An array that a launch creates, but that must be an operand since a later pointer is one."""
+    return (jnp.zeros if name in plan.zeroed else jax.lax.empty)(*plan.arrays[name])
+
+
 def launch_plan(
     plan: Plan, arch: int, inputs: Mapping[str, jax.Array], share: Callable[[str, jax.Array], jax.Array] | None = None
 ) -> dict[str, jax.Array]:
@@ -88,7 +93,7 @@ def launch_plan(
             [shapes[name] for name in results],
             input_output_aliases={operands.index(name): results.index(name) for name in aliased},
         )
-        arguments = [values[name] if name in values else jnp.zeros(*plan.arrays[name]) for name in operands]
+        arguments = [values[name] if name in values else _fresh(plan, name) for name in operands]
         cleared = {name: plan.arrays[name].nbytes for name in created if name in plan.zeroed}
         descriptor = _descriptor(launch, binary, arch, cleared)
         with jax.named_scope(binary.name):

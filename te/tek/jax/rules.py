@@ -144,21 +144,23 @@ def _rope(options: Any, shapes: Shapes, lead: int) -> Rule:
     return _delivering(dims, sizes, options.output, "".join(tokens[:lead]), heads)
 
 
-_RULES: dict[Op, Callable[[Any, Shapes, int], Rule]] = {
-    AMAX: _cast,
-    QUANTIZE: _cast,
-    DEQUANTIZE: _dequantize,
-    NORM: _norm,
-    NORM_GRADIENT: _norm,
-    ACTIVATION: _activation,
-    GATED_GEMM: _gated_gemm,
-    **dict.fromkeys((ROPE_SPLIT, ROPE_MERGE, ROPE_MERGE_CAST), _rope),
+_RULES: dict[str, Callable[[Any, Shapes, int], Rule]] = {
+    op.name: rule
+    for rule, ops in {
+        _cast: (AMAX, QUANTIZE),
+        _dequantize: (DEQUANTIZE,),
+        _norm: (NORM, NORM_GRADIENT),
+        _activation: (ACTIVATION,),
+        _gated_gemm: (GATED_GEMM,),
+        _rope: (ROPE_SPLIT, ROPE_MERGE, ROPE_MERGE_CAST),
+    }.items()
+    for op in ops
 }
 
 
 def rule_of(op: Op, options: Any, shapes: Shapes, lead: int) -> Rule:
     """`lead` is how many dimensions the matrix's rows have. An op with no rule divides nothing."""
-    return _RULES[op](options, shapes, lead) if op in _RULES else Rule({}, {})
+    return _RULES[op.name](options, shapes, lead) if op.name in _RULES else Rule({}, {})
 
 
 def units(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, int]:

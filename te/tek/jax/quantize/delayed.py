@@ -17,8 +17,9 @@ from tek_kernels.spec import QuantSpec
 
 @jax.custom_batching.custom_vmap
 def _observe(history: jax.Array, amax: jax.Array) -> jax.Array:
-    """The history with `amax` merged into its first entry."""
-    return history.at[:1].set(JAX.amax(jnp.concatenate([history[:1], amax]), (0,)))
+    """The history with `amax` merged into its first entry: elementwise, which is one launch, and keeping any NaN."""
+    old, new = (JAX.bitcast(x, "int32") & 0x7FFFFFFF for x in (history, amax))
+    return JAX.bitcast(jnp.maximum(old, jnp.pad(new, (0, len(old) - 1))), "float32")
 
 
 @_observe.def_vmap

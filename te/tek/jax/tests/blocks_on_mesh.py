@@ -4,8 +4,10 @@ import collections
 import functools
 import json
 import re
+import sys
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -15,10 +17,11 @@ from jax.sharding import PartitionSpec as P
 import tek.jax as te
 from tek.common.recipe import NVFP4BlockScaling
 from tek.jax import chain, cuda
-from tek.jax.tests import blocks
+from tek.jax.tests import blocks, layers
 from tek.jax.tests.on_mesh import outcome
-from tek.jax.tests.support import CURRENT, DELAYED, MX, RECIPES, assert_close, assert_same
+from tek.jax.tests.support import CURRENT, DELAYED, MX, RECIPES, assert_close, assert_same, normal
 from tek_kernels import host
+from tek_kernels.hardware import why_no_triton
 from tek_kernels.plan import Plan
 
 #: For each scheme, its mesh and its roles.
@@ -54,7 +57,7 @@ def collectives(program):
     return +counts
 
 
-def needed(scheme, block):
+def needed(scheme):
     """What the maths needs of a block's two GEMMs and their gradients.
 
     FSDP gathers both copies of each weight and scatters its gradient. Tensor parallelism sums the output and the
@@ -90,10 +93,10 @@ def divided(block, scheme, recipe, kind=AxisType.Auto, **sizes):
     program, found = compiled(block, scheme, *arguments, kind)
     assert_alike(found, blocks.step(block, *arguments))
     if recipe:
-        assert collectives(program) == needed(scheme, block), collectives(program)
+        assert collectives(program) == needed(scheme), collectives(program)
     else:  # XLA's own products may gather an operand once for both of its uses
         assert set(collectives(program)) <= {"all-gather", "all-reduce", "reduce-scatter"}, collectives(program)
-        assert collectives(program)["all-gather"] <= needed(scheme, block)["all-gather"], collectives(program)
+        assert collectives(program)["all-gather"] <= needed(scheme)["all-gather"], collectives(program)
 
 
 def gated_gemm(scheme, recipe):
@@ -103,7 +106,7 @@ def gated_gemm(scheme, recipe):
         assert "gated gemm" in str(jax.make_jaxpr(blocks.mlp)(weights, blocks.sets(recipe)))
         program, found = compiled(blocks.mlp, scheme, weights, blocks.sets(recipe))
     assert_close(found, blocks.step(blocks.mlp, weights, blocks.sets(recipe)), 1e-2)  # BF16 sums over the shards
-    assert collectives(program) == needed(scheme, blocks.mlp), collectives(program)
+    assert collectives(program) == needed(scheme), collectives(program)
 
 
 def by_hand(weights, check_vma=True):
@@ -121,6 +124,8 @@ def mapped(recipe, check_vma=True):
 
 def interpreted():
     """The real kernels cast with the amax of all shards."""
+    if why_no_triton():
+        pytest.skip()
     arguments = weights_of(blocks.mlp, (2, 16), 16), blocks.sets(CURRENT)
     with host.interpreter():
         found = jax.jit(by_hand(arguments[0]))(*arguments)
@@ -140,27 +145,48 @@ def kernels_at_shard_shapes():
     assert text.count("stablehlo.all_reduce") >= 6  # each cast shares its amax
 
 
-_BLOCKS = {"mlp": blocks.mlp, "attention": blocks.attention}
+def whole_layer(scheme, recipe):
+    """Flax's layer, placed by its own logical axes, moves what its two blocks need: attention needs nothing."""
+    sizes, roles = SCHEMES[scheme][0], te.MeshResource(**SCHEMES[scheme][1])
+    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+    widths = {"hidden_size": HIDDEN, "mlp_hidden_size": 2 * HIDDEN, "num_attention_heads": 8, "num_gqa_groups": 4}
+    model = layers.layer_of(**layers.LLAMA | widths, enable_sequence_parallel=bool(roles.tpsp_resource))
+    x, grad = (normal(8, 32, HIDDEN, seed=seed) for seed in range(2))
+    with te.autocast(True, recipe):
+        variables = layers.variables_of(model, x)
+        expected = jax.jit(functools.partial(layers.passes, model.apply))(variables, x, grad)
+    with jax.set_mesh(mesh), te.autocast(True, recipe, roles):
+        rules = te.flax.extend_logical_axis_rules(())
+        placed = nn.logical_to_mesh_sharding(nn.get_partition_spec(layers.abstract(model, x)), mesh, rules)
+        tokens = NamedSharding(mesh, specs_of(roles)["x"])
+        arguments = jax.device_put((variables, x, grad), (placed, tokens, tokens))
+        step = jax.jit(functools.partial(layers.passes, model.apply), out_shardings=(tokens, placed, tokens))
+        program = step.lower(*arguments).compile()
+    assert_close(program(*arguments), expected, 1e-2)
+    assert collectives(program) == needed(scheme) + needed(scheme), collectives(program)
+
+
 _BY_SCHEME = {"data": CURRENT, "fsdp": MX, "tensor": DELAYED, "sequence": CURRENT, "all": DELAYED}
 _NVFP4 = NVFP4BlockScaling(disable_stochastic_rounding=True)
 CHECKS = {
-    **{
-        f"{name}-{scheme}": functools.partial(divided, block, scheme, recipe)
-        for name, block in _BLOCKS.items()
-        for scheme, recipe in _BY_SCHEME.items()
-    },
-    **{f"{name}-unquantized": functools.partial(divided, block, "all", None) for name, block in _BLOCKS.items()},
-    "mlp-explicit-axes": functools.partial(divided, blocks.mlp, "all", CURRENT, AxisType.Explicit),
+    **{f"layer-{scheme}": functools.partial(whole_layer, scheme, _BY_SCHEME[scheme]) for scheme in ("tensor", "all")},
+    **{f"mlp-{s}": functools.partial(divided, blocks.mlp, s, _BY_SCHEME[s]) for s in ("data", "fsdp", "sequence")},
+    "mlp-unquantized": functools.partial(divided, blocks.mlp, "all", None),
     "attention-explicit-axes": functools.partial(divided, blocks.attention, "all", DELAYED, AxisType.Explicit),
-    "mlp-nvfp4": functools.partial(divided, blocks.mlp, "all", _NVFP4),
-    "mlp-128-blocks": functools.partial(divided, blocks.mlp, "all", RECIPES["block"], tokens=(4, 256), hidden=512),
     "gated-gemm": functools.partial(gated_gemm, "all", CURRENT),
-    "shard_map-delayed": functools.partial(mapped, DELAYED),
     "shard_map-current": functools.partial(mapped, CURRENT),
-    "shard_map-unchecked": functools.partial(mapped, CURRENT, check_vma=False),
     "shard_map-interpreter": interpreted,
     "shard_map-kernels": kernels_at_shard_shapes,
 }
+FULL = {
+    **{f"layer-{s}": functools.partial(whole_layer, s, _BY_SCHEME[s]) for s in ("data", "fsdp", "sequence")},
+    "attention-unquantized": functools.partial(divided, blocks.attention, "all", None),
+    "mlp-explicit-axes": functools.partial(divided, blocks.mlp, "all", CURRENT, AxisType.Explicit),
+    "mlp-nvfp4": functools.partial(divided, blocks.mlp, "all", _NVFP4),
+    "mlp-128-blocks": functools.partial(divided, blocks.mlp, "all", RECIPES["block"], tokens=(4, 256), hidden=512),
+    "shard_map-delayed": functools.partial(mapped, DELAYED),
+    "shard_map-unchecked": functools.partial(mapped, CURRENT, check_vma=False),
+}
 
 if __name__ == "__main__":
-    print(json.dumps({name: outcome(check) for name, check in CHECKS.items()}))
+    print(json.dumps({name: outcome((CHECKS | FULL)[name]) for name in sys.argv[1:]}))

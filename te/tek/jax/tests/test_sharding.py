@@ -1,10 +1,11 @@
-"""A layer on a mesh gives what it gives on one device. The checks are in `on_mesh`."""
+"""A layer on a mesh gives what it gives on one device. See `on_mesh` and `blocks_on_mesh`."""
 
+import functools
 import json
 
 import pytest
 
-from tek.jax.tests import on_mesh
+from tek.jax.tests import blocks_on_mesh, on_mesh
 from tek.jax.tests.support import python_on_cpus
 from tek_kernels.hardware import why_no_triton
 
@@ -21,9 +22,23 @@ def test_on_four_devices(outcomes, name):
     assert outcomes[name] == "passed", outcomes[name]
 
 
+@functools.cache
+def on_eight_devices(*names):
+    return json.loads(python_on_cpus("-m", blocks_on_mesh.__name__, *names, devices=8).splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "name", [*blocks_on_mesh.CHECKS, *(pytest.param(name, marks=pytest.mark.full) for name in blocks_on_mesh.FULL)]
+)
+def test_blocks_on_eight_devices(name):
+    outcome = on_eight_devices(*(blocks_on_mesh.CHECKS if name in blocks_on_mesh.CHECKS else blocks_on_mesh.FULL))[name]
+    if outcome == "skipped":
+        pytest.skip("it needs Triton, and to lower for CUDA also JAX's plugin")
+    assert outcome == "passed", outcome
+
+
 @pytest.mark.full
-@pytest.mark.claim("te-2.19", 3429, untested="DP+FSDP layouts")
-def test_a_tuple_of_mesh_axes_divides_the_rows_or_the_contracted_axis():
-    layouts = on_mesh.TUPLE, (None, ("a", "b"), None)
-    script = f"from {on_mesh.__name__} import CURRENT, divided\nfor axes in {layouts}: divided(CURRENT, axes)"
-    assert python_on_cpus("-c", f"{script}; print('same')", devices=4).split() == ["same", "same"]
+@pytest.mark.claim("te-2.19", 3429)
+def test_tuples_of_mesh_axes_divide_the_rows_and_the_contracted_axis_with_data_parallelism_and_fsdp():
+    names = "mlp-data", "mlp-fsdp", "layer-tensor"
+    assert on_eight_devices(*names) == dict.fromkeys(names, "passed")
