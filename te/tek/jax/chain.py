@@ -80,7 +80,7 @@ def _gated_gemm(chain: Chain, a: Copy, b: Copy, specs: tuple[QuantSpec, ...], hi
 def _activate(chain: Chain, sets: Sets, x: Results, kernel: Results, bias: Any, wgrad: bool) -> tuple[Any, Results]:
     """The first layer's product, and the second layer's copies of its input."""
     (first, second), (q, after) = (chain.first, chain.second), sets
-    assert second is not None
+    assert second is not None and chain.activation is not None
     fusible = bias is None and q.fast[0]
     if fusible and (source := _gated_gemm(chain, *first.operands(x, kernel), (q.x.spec, q.kernel.spec, after.x.spec))):
         copies = second.cast_input(after, source, wgrad)
@@ -140,7 +140,7 @@ def _forward_rule(chain: Chain, operands: dict[str, Any], sets: Sets) -> tuple[R
 def _second_backward(chain: Chain, kept: Any, sets: Sets, grad: jax.Array) -> tuple[Source, dict[str, Any], Any]:
     """What makes the gradient of the first layer's product; the second layer's gradients; and its next state."""
     (x, kernel, amaxes), second, q = kept["second"], chain.second, sets[1]
-    assert second is not None
+    assert second is not None and chain.activation is not None
     copies = second.cast_gradient(q, grad, True, bool(x))
     found = {"second_kernel": second.kernel_gradient(q, copies, x) if x else None, "second_bias": copies.get("dbias")}
     specs = q.dgrad.spec, q.kernel.spec, sets[0].dgrad.spec
@@ -159,7 +159,7 @@ def _backward_rule(chain: Chain, residuals: Any, upstream: dict[str, Any]) -> tu
     found: dict[str, Any] = {}
     source: Any
     grad = source = None if chain.rope else or_zeros(upstream["y"])
-    after = []
+    after: list[QuantizerSet] = []
     if chain.rope:
         inputs = {name: or_zeros(upstream[name]) for name in "qkv"} | kept["tables"]
         source = Source(ROPE_MERGE_CAST, functools.partial(MergeCast, chain.rope), inputs)

@@ -78,7 +78,7 @@ def constrain(x: jax.Array, tokens: tuple[int, ...], lead: int, wide: NamedShard
     return jax.lax.with_sharding_constraint(x.reshape(tokens + cols), sharding).reshape(x.shape)
 
 
-def spec_of(x: Any) -> PartitionSpec:
+def spec_of(x: Any) -> Any:
     """The explicit mesh axes of each dimension."""
     return jax.typeof(x).sharding.spec
 

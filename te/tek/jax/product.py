@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tek.jax import cublas
 from tek.jax.primitive import bind, without_mesh
 from tek.jax.sharding import axis_names, get_padded_spec
+from tek_kernels import host
 from tek_kernels.plan import Array
 
 Axes = list[tuple[str, ...]]
@@ -29,7 +30,7 @@ def product(a: jax.Array, b: jax.Array, depth: int, dtype: Any, fast: bool = Fal
 
     The primitive keeps a batch or an all-reduce from coming between product and scale.
     """
-    return bind(_Product(depth, jnp.dtype(dtype).name, fast), a, b, *rest)[0]
+    return bind(_Product(depth, jnp.dtype(dtype).name, fast, host.interpreting), a, b, *rest)[0]
 
 
 def _axes(array: Any) -> Axes:
@@ -47,6 +48,7 @@ class _Product:
     depth: int
     dtype: str
     fast: bool
+    interpreting: bool
 
     def _shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
         return operands[0].shape[: -self.depth] + operands[1].shape[: -self.depth]
@@ -108,6 +110,9 @@ class _Product:
         return mesh, without_mesh(on_shard), output, tuple(inputs)
 
     def divided(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
+        if self.interpreting and not on_cuda:  # a callback's results lie on one device, which no rule can name
+            return self.whole(operands, on_cuda)
+
         def infer(mesh: Any, shapes: Sequence[Any], result: Any) -> Any:
             return self._partition(on_cuda, mesh, shapes, jax.ShapeDtypeStruct(result.shape, result.dtype))[2]
 

@@ -35,5 +35,5 @@ def rotate(x: jax.Array, freqs: jax.Array, interleaved: bool = False, batch_firs
     """Rotate x[batch, sequence, heads, width], or x[sequence, batch, heads, width], by the angles `freqs`."""
     if x.ndim != 4:
         raise ValueError(f"x has shape {x.shape}; accepted: [batch and sequence, heads, width]")
-    rope = Rope(*x.shape[2:], tensor_format="bshd" if batch_first else "sbhd", interleaved=interleaved)
+    rope = Rope(x.shape[2], x.shape[3], tensor_format="bshd" if batch_first else "sbhd", interleaved=interleaved)
     return split(rope, x.reshape(*x.shape[:2], rope.packed_width), freqs)["q"]

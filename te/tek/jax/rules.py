@@ -98,8 +98,8 @@ def _dequantize(options: Any, shapes: Shapes, lead: int) -> Rule:
 
 def _norm(options: Any, shapes: Shapes, lead: int) -> Rule:
     rows, _, sizes = _named(shapes["x"][:-1], lead)
-    dims = dict.fromkeys(("x", "grad", "residual", "dx"), (rows, ".")) | {"stats": (".", rows)}
-    return _delivering(dims, sizes, getattr(options, "output", Output()), rows, ".")
+    dims: Dims = dict.fromkeys(("x", "grad", "residual", "dx"), (rows, "."))
+    return _delivering(dims | {"stats": (".", rows)}, sizes, getattr(options, "output", Output()), rows, ".")
 
 
 def _halves(options: Any, shape: Shape) -> tuple[str, str, dict[str, int]]:

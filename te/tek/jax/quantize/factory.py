@@ -89,7 +89,7 @@ def _answer(recipe: CustomRecipe, role: QuantizerRole, layout: QuantizeLayout, n
         if type(answer).quantize is not Quantizer.quantize:
             return Rounding(lambda matrix: answer.quantize(matrix, is_rowwise=True, is_colwise=False).dequantize())
         seed = as_seed(key) ^ (2 - index) if key is not None and answer.spec.stochastic else None
-        changes = {} if seed is None else {"stochastic_rounding_rng_state": seed}
+        changes: dict[str, Any] = {} if seed is None else {"stochastic_rounding_rng_state": seed}
         return replace(answer, checkpoint_name=answer.checkpoint_name or name, **changes)
     if answer is None or callable(answer):
         return answer and Rounding(answer)

@@ -44,7 +44,7 @@ def autocast(
     if isinstance(active, recipes.CustomRecipe):
         resolved = active.qfactory, active.backward_override, active.fp8_dpa, active.fp8_mha
     elif active is not None:
-        resolved = scheme.resolve(active), active.fp8_dpa, active.fp8_mha
+        resolved = scheme.resolve(active), getattr(active, "fp8_dpa", False), getattr(active, "fp8_mha", False)
     with global_shard_guard(global_mesh_resource() if mesh_resource is None else mesh_resource), _settings(resolved):
         before, _state.recipe = get_global_quantize_recipe(), active
         try:

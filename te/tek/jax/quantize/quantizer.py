@@ -125,7 +125,7 @@ class Quantizer:
             inputs |= {name: manual.largest(amax, axes) for name, amax in amaxes.items()}
             seed = JAX.bitcast(jnp.concatenate([inputs["amax"], inputs.get("amax_t", inputs["amax"])]), "int32")
         varying = manual.varying(x.inputs if isinstance(x, Source) else x)
-        if spec.stochastic:
+        if spec.stochastic and seed is not None:
             inputs["seed"] = seed + lax.axis_index(tuple(sorted(varying))) if varying else seed
         shared = axes if spec.measured and "amax" not in inputs else ()
         if isinstance(x, Source):

@@ -75,6 +75,7 @@ def mirrored(leader: QuantizerSet, followers: Sequence[QuantizerSet]) -> Quantiz
     """The set for one GEMM that does the work of several. Delayed quantizers of the `followers` get its next state."""
     changed: dict[str, Any] = {}
     for role in ("x", "kernel", "dgrad"):
+        kind: Any
         state, kind = jax.tree.flatten(getattr(leader, role))
         others = [getattr(follower, role) for follower in followers]
         alike = [jax.tree.leaves(other) for other in others if jax.tree.structure(other) == kind]

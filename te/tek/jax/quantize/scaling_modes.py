@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.experimental.custom_partitioning import CompoundFactor
 
 from tek.jax.quantize.misc import QuantizeLayout, TensorUsage
 from tek_kernels.formats import FORMATS
@@ -127,6 +128,48 @@ class ScalingMode(Enum):
         """The shapes of the scales of both copies of a tensor."""
         layout = "T" if self.is_colwise_transposed else "N"
         return scale_shapes(self, layout, data_shape, is_padded, flatten_axis, broadcast_2d_scale_shape_to_1d)
+
+    def get_shardy_sharding_rules(
+        self,
+        input_shape: Sequence[int],
+        unique_var: str,
+        flatten_axis: int,
+        q_layout: QuantizeLayout,
+        broadcast_2d_scale_shape_to_1d: bool = False,
+    ) -> "QuantizeShardyRules":
+        """The factors of a cast's input and results, for a `custom_partitioning` around it. Scales are unpadded.
+
+        Names start with `unique_var`. A copy that `q_layout` lacks is one placeholder dimension, as are its scales.
+        """
+        lead, block = len(split_shape(input_shape, flatten_axis)[0]), self.spec.block if self.spec else 0
+        ends = [axis for axis in (lead - 1, len(input_shape) - 1) if block and axis >= 0]
+        if ragged := [input_shape[axis] for axis in ends if input_shape[axis] % block]:
+            raise ValueError(f"input_shape is {tuple(input_shape)}; accepted: multiples of {block}, not {ragged[0]}")
+        blocks = [f"{unique_var}_x{axis}" for axis in range(len(input_shape))]
+        sizes = {f"{blocks[axis]}_in": block for axis in ends if input_shape[axis] > block}
+        whole = [CompoundFactor(name, f"{name}_in") if f"{name}_in" in sizes else name for name in blocks]
+        square = self.is_block_scaling and not (self.is_1d_block_scaling() or broadcast_2d_scale_shape_to_1d)
+        found: list[Any] = []
+        for side, made, along in (("row", q_layout.has_rowwise, ends[-1:]), ("col", q_layout.has_colwise, ends[:-1])):
+            scale = list(whole)
+            for axis in ends if square else along:  # a single block is a dimension of one, which nothing divides
+                scale[axis] = blocks[axis] if input_shape[axis] > block else f"{blocks[axis]}_{side}"
+            turn = lead if side == "col" and self.is_colwise_transposed else 0
+            data, scales = ((*own[turn:], *own[:turn]) for own in (whole, scale))
+            found += [
+                data if made else (f"{unique_var}_{side}",),
+                scales if made and block else (f"{unique_var}_{side}_s",),
+            ]
+        return QuantizeShardyRules._make([tuple(whole), *found, sizes])
+
+
+class QuantizeShardyRules(NamedTuple):
+    input_spec: tuple[Any, ...]
+    rowwise_out_spec: tuple[Any, ...]
+    rowwise_scale_spec: tuple[Any, ...]
+    colwise_out_spec: tuple[Any, ...]
+    colwise_scale_spec: tuple[Any, ...]
+    factor_sizes: dict[str, int]
 
 
 def scale_shapes(

@@ -10,13 +10,14 @@ from unittest import mock
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tek.jax as te
 from tek.common.recipe import NVFP4BlockScaling
-from tek.jax import chain, cuda
+from tek.jax import chain, cublas, cuda
 from tek.jax.tests import blocks, layers
 from tek.jax.tests.on_mesh import outcome
 from tek.jax.tests.support import CURRENT, DELAYED, MX, RECIPES, assert_close, assert_same, normal
@@ -72,9 +73,14 @@ def needed(scheme):
     return counts + collections.Counter({"all-reduce": 2 * (scheme == "tensor")})
 
 
+def mesh_and_roles(scheme, kind=AxisType.Auto):
+    sizes, roles = SCHEMES[scheme]
+    devices = np.reshape(jax.devices(), tuple(sizes.values()))
+    return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes)), te.MeshResource(**roles)
+
+
 def compiled(block, scheme, weights, sets, kind=AxisType.Auto):
-    sizes, roles = SCHEMES[scheme][0], te.MeshResource(**SCHEMES[scheme][1])
-    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+    mesh, roles = mesh_and_roles(scheme, kind)
     shardings = {name: NamedSharding(mesh, specs_of(roles)[name]) for name in weights}
     with jax.set_mesh(mesh), te.autocast(mesh_resource=roles):
         arguments = jax.device_put(weights, shardings), sets
@@ -145,25 +151,42 @@ def kernels_at_shard_shapes():
     assert text.count("stablehlo.all_reduce") >= 6  # each cast shares its amax
 
 
-def whole_layer(scheme, recipe):
-    """Flax's layer, placed by its own logical axes, moves what its two blocks need: attention needs nothing."""
-    sizes, roles = SCHEMES[scheme][0], te.MeshResource(**SCHEMES[scheme][1])
-    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
-    widths = {"hidden_size": HIDDEN, "mlp_hidden_size": 2 * HIDDEN, "num_attention_heads": 8, "num_gqa_groups": 4}
-    model = layers.layer_of(**layers.LLAMA | widths, enable_sequence_parallel=bool(roles.tpsp_resource))
-    x, grad = (normal(8, 32, HIDDEN, seed=seed) for seed in range(2))
-    with te.autocast(True, recipe):
-        variables = layers.variables_of(model, x)
-        expected = jax.jit(functools.partial(layers.passes, model.apply))(variables, x, grad)
+def placed_layer(scheme, recipe, x):
+    """A Flax layer, and its step compiled with the shardings that its own logical axes give."""
+    mesh, roles = mesh_and_roles(scheme)
+    hidden, sequence_parallel = x.shape[-1], bool(roles.tpsp_resource)
+    widths = {"hidden_size": hidden, "mlp_hidden_size": 2 * hidden, "num_attention_heads": 8, "num_gqa_groups": 4}
+    model = layers.layer_of(**layers.LLAMA | widths, enable_sequence_parallel=sequence_parallel, dtype=x.dtype)
     with jax.set_mesh(mesh), te.autocast(True, recipe, roles):
-        rules = te.flax.extend_logical_axis_rules(())
-        placed = nn.logical_to_mesh_sharding(nn.get_partition_spec(layers.abstract(model, x)), mesh, rules)
+        variables = jax.eval_shape(model.init, jax.eval_shape(jax.random.key, 0), x)
+        placed = nn.logical_to_mesh_sharding(
+            nn.get_partition_spec(variables), mesh, te.flax.extend_logical_axis_rules(())
+        )
         tokens = NamedSharding(mesh, specs_of(roles)["x"])
-        arguments = jax.device_put((variables, x, grad), (placed, tokens, tokens))
-        step = jax.jit(functools.partial(layers.passes, model.apply), out_shardings=(tokens, placed, tokens))
-        program = step.lower(*arguments).compile()
-    assert_close(program(*arguments), expected, 1e-2)
+        shardings = {"in_shardings": (placed, tokens, tokens), "out_shardings": (tokens, placed, tokens)}
+        step = jax.jit(functools.partial(layers.passes, model.apply), **shardings)
+        return model, step.lower(nn.unbox(variables), x, x).compile()
+
+
+def whole_layer(scheme, recipe):
+    """It moves what its two blocks need: attention needs nothing."""
+    x, grad = (normal(8, 32, HIDDEN, seed=seed) for seed in range(2))
+    model, program = placed_layer(scheme, recipe, x)
+    with te.autocast(True, recipe):
+        arguments = layers.variables_of(model, x), x, grad
+        assert_close(program(*arguments), jax.jit(functools.partial(layers.passes, model.apply))(*arguments), 1e-2)
     assert collectives(program) == needed(scheme) + needed(scheme), collectives(program)
+
+
+def on_mock_gpus():
+    """One GPU compiles for eight, with every scheme at once. Kernels see shards, and what is gathered is FP8."""
+    jax.config.update("mock_num_gpu_processes", 8)
+    text = placed_layer("all", CURRENT, jax.ShapeDtypeStruct((16, 2048, 1024), jnp.bfloat16))[1].as_text()
+    kernels = "\n".join(line for line in text.splitlines() if cuda.TARGET in line)
+    assert "bf16[4096,1024]" in kernels and "[32768," not in kernels and "gated_gemm_kernel" in text
+    assert cublas.FP8_CALL in text and "cudnn$fmha" in text and "all-to-all" not in text
+    gathered = re.findall(r"= \(?(\w+)\[[^=]* all-gather(?:-start)?\(", text)
+    assert gathered and not {"bf16", "f32"} & set(gathered), gathered
 
 
 _BY_SCHEME = {"data": CURRENT, "fsdp": MX, "tensor": DELAYED, "sequence": CURRENT, "all": DELAYED}

@@ -8,7 +8,9 @@ from unittest import mock
 
 import flax.linen as nn
 import jax
+import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -18,7 +20,20 @@ from tek.jax import cublas
 from tek.jax.dense import dense
 from tek.jax.flax import DenseGeneral
 from tek.jax.product import product
-from tek.jax.tests.support import CURRENT, DELAYED, RECIPES, assert_same, layer, passes, problem, quantizers, step
+from tek.jax.quantize import QuantizeLayout, QuantizerFactory, ScalingMode
+from tek.jax.tests.support import (
+    CURRENT,
+    DELAYED,
+    RECIPES,
+    assert_equal,
+    assert_same,
+    layer,
+    normal,
+    passes,
+    problem,
+    quantizers,
+    step,
+)
 from tek_kernels import host
 from tek_kernels.hardware import why_no_triton
 
@@ -51,7 +66,7 @@ def gathers(program):
 
 def divided(recipe, axes):
     """Under `jit`, each shard casts its own part: nothing is gathered."""
-    arrays = uneven(k=1024) if recipe.float8_block_scaling() else uneven()  # a shard's tiles come in fours
+    arrays = uneven(k=512) if recipe.float8_block_scaling() else uneven()  # the whole has tiles in fours
     arguments = *placed(arrays, mesh_of(), axes), quantizers(recipe)
     program = step.lower(*arguments).compile()
     assert_same(program(*arguments), step(*arrays, quantizers(recipe)))
@@ -62,6 +77,15 @@ def ragged(recipe):
     """A shard that would split a block is gathered."""
     arrays = uneven(24, 40, 56)
     assert_same(step(*placed(arrays, mesh_of(), SUMMED), quantizers(recipe)), step(*arrays, quantizers(recipe)))
+
+
+def padded_scales():
+    """Six 128x128 tiles have eight scales, which two shards of three cannot make."""
+    quantize, x = (
+        jax.jit(quantizers(RECIPES["block"]).kernel.quantize),
+        normal(128, 768) * 2.0 ** (np.arange(768) // 128),
+    )
+    assert_equal(quantize(jax.device_put(x.astype("float32"), NamedSharding(mesh_of(), P(None, "a")))), quantize(x))
 
 
 def explicit():
@@ -147,10 +171,37 @@ def logical_axes():
             dense(x, kernel, input_axes=("batch", None))
 
 
+def users_own_rule():
+    """Shardy accepts the factors of every mode, and carries a sharding through them to both copies."""
+
+    def zeros(shapes, _):
+        return [*map(jax.numpy.zeros, shapes)]
+
+    x = jax.device_put(normal(128, 256), NamedSharding(mesh_of(), P("a", "b")))
+    for mode in (ScalingMode.CURRENT_TENSOR_SCALING, ScalingMode.MXFP8_1D_SCALING, ScalingMode.NVFP4_2D_SCALING):
+        cast = jax.eval_shape(QuantizerFactory.create(scaling_mode=mode).quantize, x)
+        results = [a for copy in (cast.rowwise_tensor, cast.colwise_tensor) for a in (copy.data, copy.scale_inv)]
+        *specs, sizes = mode.get_shardy_sharding_rules(x.shape, "q", -1, QuantizeLayout.ROWWISE_COLWISE, True)
+        given = []
+
+        def partition(mesh, operands, found, given=given):
+            given += [result.sharding.spec for result in found]
+            parts = [result.sharding.shard_shape(result.shape) for result in found]
+            return mesh, functools.partial(zeros, parts), [a.sharding for a in found], (operands[0].sharding,)
+
+        call = custom_partitioning(lambda x: zeros([a.shape for a in results], x))  # noqa: B023
+        mappings = [ArrayMapping(*spec) for spec in specs]
+        call.def_partition(partition, sharding_rule=SdyShardingRule((mappings[0],), tuple(mappings[1:]), **sizes))
+        jax.jit(call).lower(x).compile()
+        row, col = P("a", "b"), P("b", "a") if mode.is_colwise_transposed else P("a", "b")
+        assert given[::2] == [row, col] and (mode.is_tensor_scaling() or given[1::2] == [row, col]), given
+
+
 _AXES = {"delayed": ROWS_AND_COLUMNS, "current": TUPLE, "block": SUMMED, "mx": ROWS_AND_COLUMNS, "nvfp4": SUMMED}
 CHECKS = {
     **{f"jit-{name}": functools.partial(divided, RECIPES[name], axes) for name, axes in _AXES.items()},
     "jit-ragged": functools.partial(ragged, RECIPES["mx"]),
+    "jit-padded-scales": padded_scales,
     "jit-explicit-axes": explicit,
     "jit-fp8-gemm": functools.partial(fp8_products, AxisType.Auto, ROWS_AND_COLUMNS),
     "jit-fp8-gemm-summed": functools.partial(fp8_products, AxisType.Explicit, SUMMED),
@@ -160,6 +211,7 @@ CHECKS = {
     "shard_map-nvfp4": functools.partial(mapped, NVFP4BlockScaling(disable_stochastic_rounding=True), ROWS_AND_COLUMNS),
     "shard_map-unchecked-delayed": functools.partial(mapped_unchecked, DELAYED),
     "shard_map-unchecked-current": functools.partial(mapped_unchecked, CURRENT),
+    "users-own-rule": users_own_rule,
     "logical-axes": logical_axes,
 }
 

@@ -82,7 +82,6 @@ def test_the_old_spelling_works_and_warns():
     [
         ((MX,), TypeError, "enabled is MXFP8.*accepted: True or False"),
         ((True, "mx"), TypeError, "recipe is 'mx'; accepted: an instance of DelayedScaling"),
-        ((True, recipes.CustomRecipe(qfactory=print)), NotImplementedError, "CustomRecipe.*accepted"),
         ((True, MX, "data"), TypeError, "mesh_resource is 'data'; accepted: a MeshResource"),
         ((True, MX, te.MeshResource(tp_resource=2)), TypeError, "tp_resource is 2; accepted: the name"),
     ],

@@ -194,6 +194,7 @@ BAD = {
     r"second kernel has shape \(23, 40\)": lambda: blocks.mlp(W | {"w2": W["w2"][1:]}, sets(MX)),
     "bias of the first kernel": lambda: blocks.mlp(W | {"b1": W["b2"]}, sets(None)),
     "quantizer_sets is a QuantizerSet": lambda: blocks.mlp(W, sets(MX, 1)),
+    "tensor_parallel_size is 3": lambda: te.cpp_extensions.gemm.collective_gemm_bootstrap(8, 1, 0, 3),
     "qfactory gave 8": lambda: sets(recipes.CustomRecipe(lambda role: 8)),
 }
 

@@ -2,9 +2,13 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
+from tek.jax import cuda
 from tek.jax.tests import blocks_on_mesh, on_mesh
 from tek.jax.tests.support import python_on_cpus
 from tek_kernels.hardware import why_no_triton
@@ -42,3 +46,14 @@ def test_blocks_on_eight_devices(name):
 def test_tuples_of_mesh_axes_divide_the_rows_and_the_contracted_axis_with_data_parallelism_and_fsdp():
     names = "mlp-data", "mlp-fsdp", "layer-tensor"
     assert on_eight_devices(*names) == dict.fromkeys(names, "passed")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_a_layer_compiles_for_eight_gpus_with_its_kernels_on_shards():
+    if cuda.architecture() != 90:
+        pytest.skip("it expects Hopper's kernels")
+    script = f"from {blocks_on_mesh.__name__} import on_mock_gpus; on_mock_gpus()"
+    environment = os.environ | {"XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false"}
+    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0, child.stderr[-3000:]
