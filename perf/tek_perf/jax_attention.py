@@ -80,12 +80,12 @@ def jax_attention_step(shape: Attention) -> Step:
 
 
 def softmax_step(shape: tuple[int, ...], kind: SoftmaxFusionType, direction: str) -> Step:
-    """The bytes count each BF16 array once, and the mask, which the heads share."""
+    """The bytes count each BF16 array once, but only the half that a causal mask shows, and a mask for all heads."""
     logits, mask = _normal(0, shape), _normal(1, (shape[0], 1, *shape[2:])) > 1
     forward = functools.partial(softmax, scale_factor=0.125, softmax_fusion_type=kind)
     if direction == "forward":
-        masked = kind is SoftmaxFusionType.SCALED_MASKED
-        return _compiled(forward, logits, mask, moved=2 * logits.nbytes + mask.nbytes * masked)
+        extra = {"SCALED": 0, "SCALED_MASKED": mask.nbytes}.get(kind.name, -logits.nbytes // 2)
+        return _compiled(forward, logits, mask, moved=2 * logits.nbytes + extra)
     backward = jax.jit(lambda x, mask: jax.vjp(lambda x: forward(x, mask), x)[1])(logits, mask)
     return _compiled(lambda backward, grad: backward(grad), backward, logits, moved=3 * logits.nbytes)
 

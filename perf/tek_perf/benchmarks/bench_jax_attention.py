@@ -9,6 +9,8 @@ from tek_perf.contest import COPY, OURS
 pytestmark = [*CONTEST, pytest.mark.full]
 
 VARIANTS = ("plain", "thd", "window", "padding", "mask", "bias", "sink", "dropout", "fp8")
+#: The sequence with a bias, which is then 1 GiB.
+BIASED = 4096
 #: [batch, heads, queries, keys]: as many elements as the matrix of the other memory-bound kernels.
 SCORES = 2, 16, 2048, 2048
 
@@ -17,10 +19,8 @@ SCORES = 2, 16, 2048, 2048
 def test_module(jax_contest, variant):
     from tek_perf.jax_attention import attention_step, jax_attention_step
 
-    sides = {
-        OURS: lambda: attention_step(shapes.ATTENTION, variant),
-        "jax.nn, plain": lambda: jax_attention_step(shapes.ATTENTION),
-    }
+    shape = shapes.ATTENTION._replace(sequence=BIASED) if variant == "bias" else shapes.ATTENTION
+    sides = {OURS: lambda: attention_step(shape, variant), "jax.nn, plain": lambda: jax_attention_step(shape)}
     jax_contest.run(f"jax attention {variant}", sides)
 
 

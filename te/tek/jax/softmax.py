@@ -1,4 +1,4 @@
-"""A scaled and masked softmax over the last axis. XLA makes one kernel of each pass."""
+"""A scaled and masked softmax over the last axis."""
 
 import functools
 import math
@@ -7,10 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from tek.jax import manual
 from tek.jax.attention import checks
 from tek.jax.attention.kinds import member
+from tek.jax.autodiff import first_order
+from tek.jax.runner import run
+from tek_kernels.softmax import SOFTMAX, Softmax
 
 
 class SoftmaxFusionType(Enum):
@@ -21,38 +25,35 @@ class SoftmaxFusionType(Enum):
     SCALED_UPPER_TRIANG_MASKED = "scaled_upper_triang_masked"
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _softmax(logits: jax.Array, hidden: jax.Array | None, scale: float) -> jax.Array:
-    scores = logits.astype(jnp.float32) * scale
-    scores = scores if hidden is None else jnp.where(hidden, -math.inf, scores)
-    # The floors leave a row that is all hidden with zeros. Any other row's sum is at least 1.
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True, initial=-math.inf).clip(jnp.finfo(jnp.float32).min))
-    return (weights / weights.sum(-1, keepdims=True).clip(1)).astype(logits.dtype)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _softmax(options: Softmax, logits: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return run(SOFTMAX, options, x=logits, mask=mask)["out"]
 
 
-def _forward(logits: jax.Array, hidden: jax.Array | None, scale: float) -> tuple[jax.Array, jax.Array]:
+def _forward(options: Softmax, logits: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Only the result is kept, in the logits' type."""
-    return (_softmax(logits, hidden, scale),) * 2
+    return (_softmax(options, first_order(logits), mask),) * 2
 
 
-def _backward(scale: float, result: jax.Array, grad: jax.Array) -> tuple[jax.Array, None]:
-    p, dp = result.astype(jnp.float32), grad.astype(jnp.float32)
-    return (p * (dp - (p * dp).sum(-1, keepdims=True)) * scale).astype(result.dtype), None
+def _backward(options: Softmax, result: jax.Array, grad: jax.Array) -> tuple[jax.Array, None]:
+    return run(SOFTMAX, options, x=result, grad=first_order(grad))["out"], None
 
 
 _softmax.defvjp(_forward, _backward)
 
 
-def _hidden(kind: SoftmaxFusionType, mask: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    if kind is SoftmaxFusionType.SCALED:
-        return None
-    if kind is SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED:
-        return ~jnp.tri(shape[-2], shape[-1], dtype=bool).reshape((1,) * (len(shape) - 2) + shape[-2:])
+def _in_four_dimensions(x: jax.Array) -> jax.Array:
+    return lax.collapse(x, 0, x.ndim - 3) if x.ndim > 4 else lax.expand_dims(x, range(4 - x.ndim))
+
+
+def _mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    """With every key, and with all or none of the dimensions that are joined into the first."""
     mask = checks.array("mask", mask, ("bool", *checks.INTEGERS, *checks.FLOATS))
     padded = (1,) * (len(shape) - mask.ndim) + mask.shape
     if len(padded) > len(shape) or any(size not in (1, whole) for size, whole in zip(padded, shape, strict=True)):
         raise ValueError(f"mask has shape {mask.shape}; accepted: one that broadcasts to the logits' {shape}")
-    return mask.reshape(padded).astype(bool)
+    first = padded[:-3] if math.prod(padded[:-3]) == 1 else shape[:-3]
+    return _in_four_dimensions(jnp.broadcast_to(mask.astype(bool), (*first, *padded[-3:-1], shape[-1])))
 
 
 def softmax(
@@ -62,11 +63,14 @@ def softmax(
     softmax_fusion_type: SoftmaxFusionType = SoftmaxFusionType.SCALED,
 ) -> jax.Array:
     """Computed in FP32, and given in the logits' type. Only `SCALED_MASKED` reads the mask, which hides where not 0."""
-    kind, logits = (
-        member(SoftmaxFusionType, "softmax_fusion_type", softmax_fusion_type),
-        checks.array("logits", logits, checks.FLOATS),
-    )
-    if logits.ndim < 1 + (kind is SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED):
+    kind = member(SoftmaxFusionType, "softmax_fusion_type", softmax_fusion_type)
+    logits, causal = checks.array("logits", logits, checks.FLOATS), kind is SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED
+    if logits.ndim < 1 + causal:
         raise ValueError(f"logits has shape {logits.shape}; accepted: [..., queries, keys]")
-    arrays = logits, _hidden(kind, mask, logits.shape)
-    return _softmax(*manual.vary(arrays, manual.varying(arrays)), checks.number("scale_factor", scale_factor))
+    options = Softmax(checks.number("scale_factor", scale_factor), causal)
+    hidden = _mask(mask, logits.shape) if kind is SoftmaxFusionType.SCALED_MASKED else None
+    sharding = jax.typeof(logits).sharding
+    if any(sharding.spec[-1 - causal :]):  # on explicit axes, the gradient must have the sharding of what is given
+        logits = jax.sharding.reshard(logits, sharding.update(spec=sharding.spec[: -1 - causal]))
+    arrays = _in_four_dimensions(logits), hidden
+    return _softmax(options, *manual.vary(arrays, manual.varying(arrays))).reshape(logits.shape)

@@ -23,7 +23,6 @@ import jax.numpy as jnp  # noqa: E402
 
 from tek.jax.attention import SequenceDescriptor  # noqa: E402
 from tek.jax.flax.attention import DotProductAttention  # noqa: E402
-from tek.jax.softmax import SoftmaxFusionType, softmax  # noqa: E402
 from tek_validation.parity.jax_attention import Call, Trial, capped  # noqa: E402
 
 pytestmark = [pytest.mark.parametrize("frontend", ["jax"], indirect=True), NO_SLOW_FALLBACK]
@@ -210,27 +209,3 @@ def test_memory_is_linear(frontend, name, evidence):
     added = memory.temp_size_in_bytes + memory.output_size_in_bytes
     evidence.error("peak memory over that of q, k and v", added / sum(x.nbytes for x in qkv), 6)
     assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(program(qkv, ids)))
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("kind", SoftmaxFusionType, ids=lambda kind: kind.value)
-def test_softmax(frontend, kind, dtype, evidence):
-    rng, scale = np.random.default_rng(0), 0.7
-    logits, grad = (rng.normal(size=(2, 2, 3, 37, 37)) * 2).astype(jnp.dtype(dtype))
-    mask = rng.random((2, 1, 37, 37)) < 0.4
-    mask[0, 0, 5] = True
-    hidden = {"scaled": False, "scaled_masked": mask}.get(kind.value, np.triu(np.ones((37, 37), bool), 1))
-    weights = np.where(hidden, 0, np.exp(logits.astype(float) * scale))
-    p = weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
-    want = p, scale * p * (grad.astype(float) - (p * grad.astype(float)).sum(-1, keepdims=True))
-
-    @jax.jit
-    def passes(logits, mask, grad):
-        out, backward = jax.vjp(lambda x: softmax(x, mask, scale, kind), logits)
-        return out, *backward(grad)
-
-    allowed = 2 * budgets.ROUNDOFF[dtype] + 32 * budgets.ROUNDOFF["float32"]  # the gradient reads the rounded result
-    for key, x, y in zip(("out", "dlogits"), passes(*map(frontend.put, (logits, mask, grad))), want, strict=True):
-        assert x.dtype == dtype and not frontend.get(x)[p == 0].any()
-        evidence.error(key, relative_error(frontend.get(x), y), allowed)

@@ -13,6 +13,7 @@ from tek.jax import manual
 from tek.jax.attention.call import attend
 from tek.jax.attention.division import Layout
 from tek.jax.attention.settings import Named, Settings
+from tek.jax.autodiff import first_order
 
 Outputs = tuple[jax.Array, jax.Array | None]
 
@@ -33,19 +34,8 @@ def _attention(settings: Settings, inputs: Named) -> Outputs:
     return results["out"], results.get("top")
 
 
-@jax.custom_jvp
-def _first_order(arrays: Any) -> Any:
-    """Marks what the rules give a pass. Its derivative is zero, so a second derivative would be silently wrong."""
-    return arrays
-
-
-@_first_order.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError("attention is differentiated twice; accepted: first derivatives, in reverse mode")
-
-
 def _forward_rule(settings: Settings, given: Any) -> tuple[Outputs, Any]:
-    inputs = _first_order(custom_vjp_primal_tree_values(given))
+    inputs = first_order(custom_vjp_primal_tree_values(given))
     results = _forward(_with(settings, rounded=settings.options.fp8), inputs)
     # With the originals, the scores of the backward pass would not be those that `lse` sums.
     saved = inputs | {name: results[f"{name}_rounded"] for name in "qkv" if settings.options.fp8}
@@ -58,7 +48,7 @@ def _backward_rule(settings: Settings, residuals: Any, grads: Any) -> tuple[dict
     gradients: dict[str, Any] = dict.fromkeys(saved.keys() - {"out", "lse"})
     if isinstance(dout, SymbolicZero):
         return (gradients,)
-    inputs, bias = saved | {"dout": _first_order(dout)}, saved.get("bias")
+    inputs, bias = saved | {"dout": first_order(dout)}, saved.get("bias")
     one_column = bias is not None and "bias" in wanted and bias.shape[3] == 1
     if one_column:  # the kernel gives a gradient for each key
         inputs["bias"] = saved["bias"].repeat(saved["k"].shape[1], 3)

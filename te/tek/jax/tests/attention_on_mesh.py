@@ -178,6 +178,17 @@ def masked_softmax(x, mask):
     return softmax(x["logits"], mask, 0.5, SoftmaxFusionType.SCALED_MASKED)
 
 
+def causal_softmax_of_divided_rows(kind):
+    x = {"logits": normal(2, 2, 4, 4)}
+
+    def function(x):
+        return softmax(x["logits"], None, 0.5, SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED)
+
+    expected = run(function, x)
+    with jax.set_mesh(mesh_of(kind)):
+        assert_same(run(function, jax.device_put(x, P("a", None, "b", "c"))), expected)
+
+
 _LENGTHS = SequenceDescriptor.from_seqlens(np.int32([12, 5, 0, 9]))
 _LOGITS = {"logits": normal(BATCH, HEADS, TOKENS, TOKENS)}, ~visible()
 _SINK = arrays(sink=SHARED["sink"]), IDS
@@ -205,6 +216,7 @@ MORE_CHECKS = {
     "shard_map-kernel-lowering": (kernels_on_shards,),
     **{f"{kind.name.lower()}-vmap": (mapped_over_a_divided_axis, kind) for kind in (AUTO, EXPLICIT)},
     **{f"{kind.name.lower()}-gathered": (gathered, kind) for kind in (AUTO, EXPLICIT)},
+    **{f"{x.name.lower()}-softmax-gathered": (causal_softmax_of_divided_rows, x) for x in (AUTO, EXPLICIT)},
     **{f"{x.name.lower()}-softmax": (divided, masked_softmax, _LOGITS, BATCH_TUPLE, x) for x in (AUTO, EXPLICIT)},
 }
 

@@ -81,6 +81,13 @@ def test_softmax_composes_and_hidden_rows_give_zeros():
     assert np.isnan(jax.jit(softmax)(np.float32([1, np.nan, 2]))).all()
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1, 5), (3, 1, 4, 1), (5,)])
+def test_a_mask_broadcasts_to_logits_of_any_rank(shape):
+    logits, mask = normal(2, 3, 2, 4, 5), normal(*shape) > 0.5
+    found = jax.jit(lambda: softmax(logits, mask, 1.0, SoftmaxFusionType.SCALED_MASKED))()
+    assert_close(found, jax.jit(lambda: jax.nn.softmax(logits, where=~mask))(), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
