@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tek.pytorch import recompute
 from tek.pytorch.linear_function import fast_apply, first_order
-from tek.pytorch.mode import local
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.ops.context import OperationContext
 from tek.pytorch.ops.wiring import Link
 from tek.pytorch.tensor.base import plain, prepare_for_saving, restore_from_saved
@@ -52,7 +52,7 @@ class Span:
 
     def quantizers(self, op: Any, positions: list[int]) -> dict[str, Any]:
         """Those of an op's neighbours. Built-in ops fuse with theirs by other means."""
-        wanted = local.autocast.key and not op._built_in
+        wanted = (key := local.autocast.key) and not (op._built_in or MODES[key].calibrating)
         before, after = (self.ops.get(positions[0] - 1), self.ops.get(positions[-1] + 1)) if wanted else (None, None)
         return {
             "prev_op_grad_output_quantizer": None if before is None else before.get_grad_output_quantizer(),

@@ -152,6 +152,15 @@ def test_quantize_gives_quantized_tensors(device, recipe, forward, backward):
         assert 0 < error < (2**-2 if recipe.nvfp4() else 2**-3) if quantized else error == 0
 
 
+def test_calibration_sets_scales_and_quantizes_nothing(device):
+    model, x = ops.Sequential(ops.Quantize(), make_mlp(device)[3]), batch(device)[0]
+    with torch.no_grad(), te.autocast(enabled=False, calibrating=True, recipe=delayed()):
+        y = model(x)
+    scales = [op.get_input_quantizer().scale.item() for op in model]
+    assert scales == pytest.approx([448 / x.abs().max().item()] * 2)
+    assert_same(y, model(x))
+
+
 def test_types_follow_the_weight_or_torch_autocast(device):
     model, x = make_mlp(device, dtype=torch.float32), batch(device)[0]
     assert model(x).dtype == model[0](x).dtype == model[1](x).dtype == torch.float32

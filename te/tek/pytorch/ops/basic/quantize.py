@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tek.pytorch.mode import local
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.ops.builtin import Builtin
 from tek.pytorch.tensor.base import QuantizedTensor
 
@@ -35,8 +35,13 @@ class Quantize(Builtin):
         self, ctx: Any, input_: Tensor, prev_op_grad_output_quantizer: Any, next_op_input_quantizer: Any
     ) -> Tensor:
         active = bool(local.autocast.key) and not input_.is_meta
-        ctx.quantizer = self.get_quantizer("backward", 0) if active and self._quantize_backward else None
-        return _quantized(self.get_quantizer("forward", 0) if active and self._quantize_forward else None, input_)
+        forward = self.get_input_quantizer() if active else None
+        if active and MODES[local.autocast.key].calibrating:
+            if forward is not None:
+                forward.calibrate(input_)
+            forward, active = None, False
+        ctx.quantizer = self.get_grad_output_quantizer() if active else None
+        return _quantized(forward, input_)
 
     def op_backward(self, ctx: Any, grad_output: Tensor) -> tuple[Tensor, tuple[()]]:
         return _quantized(ctx.quantizer, grad_output), ()
