@@ -63,6 +63,8 @@ BACKENDS = {
 allowed: tuple[str, ...] = tuple(BACKENDS)
 #: On packed sequences up to this long, cuDNN's passes before and after its main kernels cost more than it gains.
 _SHORT = 1024
+#: cuDNN builds a graph for each dense length. Lengths that are not multiples of this are taken to vary.
+_ROUND = 128
 #: From this length on, and this many queries over all heads, the Gluon kernel's causal forward pass beats cuDNN's.
 _LONG, _MANY = 4096, 2**18
 
@@ -108,6 +110,8 @@ def _candidates(problem: Problem, names: tuple[str, ...]) -> tuple[tuple[str, ..
     if "triton" not in names or why_no_kernels(arch):
         return names, names
     if problem.packing and max(problem.packing[1:]) <= _SHORT:
+        return own, own
+    if names == tuple(BACKENDS) and not problem.packing and any(count % _ROUND for count in operands.tokens):
         return own, own
     q, _, v = operands.shapes
     causal = not problem.inputs and problem.options.window == (-1, 0) and q[-1] == v[-1] == 128

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tek.pytorch as te
+from tek.pytorch.attention import backends
 from tek.pytorch.compiled.recorder import Recording, recorder
 from tek.pytorch.compiled.script import Part, Script
 from tek.pytorch.fused_functions import _MLP
@@ -41,6 +42,16 @@ def test_from_the_fourth_step_no_layer_code_runs(device, python_calls, make, nam
     actual = train(model, scope(compiled(model)), data)
     assert len(python_calls) == 3
     assert_same(actual, train(eager, scope(eager), data))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn", "sdpa"])
+def test_cudnn_is_replayed(device, python_calls, backend):
+    (eager, model), data = twins(lambda: llama(device)), batches(device, [16] * 5)
+    with backends.only(backend, "triton"):
+        actual = train(model, compiled(model), data)
+        assert len(python_calls) == 3
+        assert_same(actual, train(eager, eager, data))
 
 
 def test_inference_is_replayed_and_its_results_are_its_own(device, python_calls):
