@@ -17,6 +17,12 @@ from tek_validation.parity.targets import FRONTENDS, open_frontend
 SIZES = 160, 288, 224
 #: Where all sums are FP32, hardly a code differs. This share of a rung 3 budget is under half the recipe's error.
 ALIKE = 0.2
+_DECODER = FLAX_MODULES["layer-decoder"]
+#: The decoder's rows of q, k and v lie in another order in each frontend. Heads of 32 keep NVFP4's tiles the same.
+LAYERS = {
+    "layer-llama": FLAX_MODULES["layer-llama"],
+    "layer-decoder": _DECODER._replace(options=_DECODER.options | {"num_attention_heads": 5, "kv_channels": 32}),
+}
 NAMES = [case(name, name, quick=name in DEFAULT_RECIPES) for name in RECIPES]
 
 
@@ -60,7 +66,7 @@ def test_same_training(frontends, name, evidence):
 @NO_SLOW_FALLBACK
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["unquantized", *DEFAULT_RECIPES])
-@pytest.mark.parametrize("module", ["layer-llama", "layer-decoder"])
+@pytest.mark.parametrize("module", LAYERS)
 def test_same_layer(frontends, module, name, dtype, evidence):
     """A last bit that differs can change a code, and that others, so at worst their rounding errors are independent."""
     from tek_validation.parity.module_trials import Trial
@@ -69,7 +75,7 @@ def test_same_layer(frontends, module, name, dtype, evidence):
     recipe = deterministic(RECIPES[name]) if name in RECIPES else None
     if name == "nvfp4" and dtype == "float32":  # the Hadamard transform takes BF16 only
         recipe = replace(recipe, disable_rht=True)
-    trial = Trial(FLAX_MODULES[module], dtype, recipe, pytorch.torch_device)
+    trial = Trial(LAYERS[module], dtype, recipe, pytorch.torch_device)
     share = ALIKE if recipe and dtype == "float32" and not (pytorch.arch or jax.arch) else 2**0.5
     for key, (gap, budget) in trial.distances(pytorch.arch, trial.in_flax(jax), trial.in_pytorch()).items():
         evidence.error(key, gap, share * budget)
