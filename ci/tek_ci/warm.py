@@ -69,7 +69,7 @@ def _ask(requests: list[Request], cache: Path) -> dict[str, Reply]:
         for request in requests:
             sent, reply, log = (folder / f"{request.framework}.{part}" for part in ("request", "reply", "log"))
             sent.write_bytes(pickle.dumps(request))
-            variables = {"TEK_CACHE_DIR": str(cache), "TRITON_INTERPRET": "0", **_tiles()}
+            variables = {"TEK_CACHE_DIR": str(cache), **_tiles()}
             child = python_child(["-m", "tek_perf.first_step", str(sent), str(reply)], log, variables)
             children[request.framework] = stack.enter_context(child), reply, log
         for name, (process, _, log) in children.items():

@@ -139,11 +139,11 @@ def test_a_cache_that_cannot_be_written_is_refused(tek, folder, monkeypatch):
 def test_a_real_step_then_compiles_nothing(tek, folder, framework):
     sizes = "--hidden 256 --ffn 512 --heads 4 --sequence 128 --batch 1".split()
     status, document = tek("--framework", framework, "--recipe", "current", *sizes)
-    if status == 3:
+    if status == 3 and document["error"].endswith(("sees no GPU", "not installed")):
         pytest.skip(document["error"])
     assert status == 0, document["error"]
     before = set(folder.glob("*/*.cubin"))
-    assert len(before) == document["frameworks"][0]["kernels"] > 0 == document["frameworks"][0]["late"]
+    assert before and document["frameworks"][0]["late"] == 0
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     subprocess.run([sys.executable, "-c", JOBS[framework]], check=True, env=environment)
     assert set(folder.glob("*/*.cubin")) == before

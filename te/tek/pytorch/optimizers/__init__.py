@@ -1,5 +1,6 @@
 """Fused optimizers, and the functions over lists of tensors that they are made of."""
 
+from tek.pytorch.optimizers import newton_schulz
 from tek.pytorch.optimizers.fused_adam import FusedAdam
 from tek.pytorch.optimizers.fused_sgd import FusedSGD
 from tek.pytorch.optimizers.multi_tensor import (
@@ -31,4 +32,5 @@ __all__ = [
     "multi_tensor_scale_tensor",
     "multi_tensor_sgd",
     "multi_tensor_unscale_l2norm",
+    "newton_schulz",
 ]

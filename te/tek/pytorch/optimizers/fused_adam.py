@@ -23,13 +23,16 @@ _PLAIN, _RECAST = "plain", "recast"
 _Scaling = dict[torch.device, dict[str, Tensor]]
 
 
-def _kind(param: Tensor) -> str:
+def _kind(param: Tensor, masters: bool) -> str:
     """How a parameter is written: as it is, as FP8 of this format by the kernel, or by its quantizer afterwards."""
     if not isinstance(held := local(param), QuantizedTensor):
         return _PLAIN
-    if type(held) is Float8Tensor and type(held._quantizer) is Float8Quantizer and held._transpose is None:
-        return FORMAT_NAMES[held._fp8_dtype]
-    return _RECAST
+    delayed = type(held) is Float8Tensor and type(held._quantizer) is Float8Quantizer
+    if not (masters or delayed):
+        raise Unsupported(f"master_weights is False with a {type(held).__name__}; accepted: True")
+    if not masters:
+        return _PLAIN  # by way of its values
+    return FORMAT_NAMES[local(param)._fp8_dtype] if delayed and local(param)._transpose is None else _RECAST
 
 
 class FusedAdam(AdamState):
@@ -64,7 +67,7 @@ class FusedAdam(AdamState):
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas is {betas!r}; accepted: two numbers from 0 to below 1")
         for name, dtype, accepted in (
-            ("master_weight_dtype", master_weight_dtype, _MOMENT_TYPES[:2]),
+            ("master_weight_dtype", master_weight_dtype, _MOMENT_TYPES[:3]),
             ("exp_avg_dtype", exp_avg_dtype, _MOMENT_TYPES),
             ("exp_avg_sq_dtype", exp_avg_sq_dtype, _MOMENT_TYPES),
         ):
@@ -109,8 +112,6 @@ class FusedAdam(AdamState):
         lists = {"grad": [getattr(param, self._gradient) for param in params]}
         if kind == _PLAIN:
             lists["param"] = params
-        elif not self.master_weights:
-            raise Unsupported(f"master_weights is False with a {type(local(params[0])).__name__}; accepted: True")
         elif kind != _RECAST:
             parts = ((p._data, p._quantizer.scale, p._quantizer.amax, p._scale_inv) for p in map(local, params))
             keys = "param", "param_scale", "param_amax", "param_scale_inv"
@@ -148,7 +149,7 @@ class FusedAdam(AdamState):
             return {_PLAIN: params}
         kinds: dict[str, list[Tensor]] = {}
         for param in params:
-            kinds.setdefault(_kind(param), []).append(param)
+            kinds.setdefault(_kind(param, self.master_weights), []).append(param)
         return kinds
 
     @untraced

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 import tek.pytorch as te
 from tek.pytorch.optimizers import FusedAdam, FusedSGD
-from tek.pytorch.tests.support import assert_same, batch, make_layer, randn
+from tek.pytorch.tests.support import assert_same, batch, delayed, make_layer, randn
 
 FP32, BF16, FP16, FP8 = torch.float32, torch.bfloat16, torch.float16, torch.uint8
 SHAPES = (37, 33), (), (0,), (5,)
@@ -173,8 +173,19 @@ def test_quantized_parameters_are_cast_from_their_masters(device, recipe):
         theirs.step()
         assert_same(optimizer.state[weight]["master_param"], plain)
         assert_same(weight.float(), weight.detach().clone().quantize_(plain.detach()).float())
-    with pytest.raises(RuntimeError, match="master_weights is False"):
-        FusedAdam([weight]).step()
+    if not recipe.delayed():
+        with pytest.raises(RuntimeError, match="master_weights is False"):
+            FusedAdam([weight]).step()
+
+
+@pytest.mark.parametrize("make", [FusedAdam, FusedSGD])
+def test_a_delayed_weight_without_a_master_is_stepped_from_its_values(device, make):
+    with te.quantized_model_init(recipe=delayed()):
+        weight = make_layer(device).weight
+    plain, before = Parameter(weight.detach().float()), weight.detach().clone()
+    for p in (weight, plain):
+        train(make([p], 0.25), [0])
+    assert_same(weight.float(), before.quantize_(plain.detach()).float())
 
 
 @pytest.mark.parametrize("make", [FusedAdam, lambda params: FusedSGD(params, 0.1, 0.9)])
@@ -240,7 +251,7 @@ def test_a_closure_has_gradients_and_gives_the_loss(device):
     [
         (FusedAdam, {"amsgrad": True}, "amsgrad is True"),
         (FusedAdam, {"exp_avg_dtype": torch.float64}, "exp_avg_dtype is torch.float64"),
-        (FusedAdam, {"master_weight_dtype": BF16}, "master_weight_dtype is torch.bfloat16"),
+        (FusedAdam, {"master_weight_dtype": FP8}, "master_weight_dtype is torch.uint8"),
         (FusedAdam, {"betas": (0.9, 1.0)}, "betas is"),
         (FusedAdam, {"eps": math.nan}, "eps is nan"),
         (FusedSGD, {"lr": -1}, "lr is -1"),
