@@ -179,5 +179,5 @@ class Call:
                 results.append(dict(zip(program.results, outputs, strict=True)))
         for name, x, copy in self._copies:
             if name in self._launchers[0].updated:
-                x.detach().copy_(copy)
+                (x.quantize_ if isinstance(x, QuantizedTensor) else x.detach().copy_)(copy)
         return results
