@@ -19,7 +19,7 @@ LAYERS = {
 def train(te, layer, indices):
     for index in indices:
         torch.manual_seed(index)
-        x = (steps.normal(torch.device("cuda"), 64, 2, 128) * (1 + index)).requires_grad_()
+        x = (steps.normal(torch.device("cuda"), 128, 2, 128) * (1 + index)).requires_grad_()
         with steps.scope(te, "DelayedScaling", amax_history_len=8)():
             y = layer(x)
         y.backward(torch.randn_like(y))

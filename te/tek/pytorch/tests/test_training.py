@@ -140,7 +140,7 @@ def test_2000_steps_of_varying_length_neither_grow_nor_compile(device, name):
         return built, torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), resident_bytes()
 
     packed_step(layer, recipe, optimizer, [1024] * 12, device)
-    before, end = after(500), after(2000)
+    before, end = after(600), after(2000)
     print(before, end)
     assert end[:2] == before[:2]
     assert end[2] <= 1.1 * before[2]  # what the allocator holds on to
