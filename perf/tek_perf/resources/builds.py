@@ -18,6 +18,7 @@ from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import QUANTIZE, Quantize
 from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
+from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_perf.casts import SPECS, state_for
 from tek_validation.parity.optimizers import CALLS
 
@@ -82,7 +83,13 @@ def _losses() -> dict[str, Build]:
     given = {"logits": Array((_TOKENS, 128256), _BF16), "target": Array((_TOKENS,), "int64")}
     loss = Build(CROSS_ENTROPY, CrossEntropy(mean=True), given)
     saved = {"upstream" if name == "loss" else name: array for name, array in loss.outputs.items()}
-    return {"cross_entropy": loss, "cross_entropy_gradient": Build(CROSS_ENTROPY_GRADIENT, loss.options, given | saved)}
+    scores = Array((2, 16, 2048, 2048), _BF16)
+    return {
+        "cross_entropy": loss,
+        "cross_entropy_gradient": Build(CROSS_ENTROPY_GRADIENT, loss.options, given | saved),
+        "softmax[mask]": Build(SOFTMAX, Softmax(), {"x": scores, "mask": Array((2, 1, 2048, 2048), "bool")}),
+        "softmax_gradient": Build(SOFTMAX, Softmax(), {"x": scores, "grad": scores}),
+    }
 
 
 def _products() -> dict[str, Build]:

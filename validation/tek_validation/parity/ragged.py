@@ -23,6 +23,7 @@ from tek_kernels.norm import NORM_GRADIENT, Norm, NormGradient
 from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
+from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_kernels.spec import QuantSpec
 from tek_validation.parity import catalogue, flash, flash_model, optimizers, rope, samples
 from tek_validation.parity.producers import Maker
@@ -95,6 +96,13 @@ def _losses() -> Calls:
         yield CROSS_ENTROPY_GRADIENT, options, given | {"upstream": saved.pop("loss"), **saved}
 
 
+def _softmaxes() -> Calls:
+    for rows, cols in (*_shapes(True), *_shapes(False)):
+        x = Array((2, 3, rows, cols), _BF16)
+        for other in ({"mask": Array((2, 1, rows, cols), "bool")}, {"grad": x}):
+            yield SOFTMAX, Softmax(), _ones({"x": x, **other})
+
+
 def _gemms() -> Calls:
     """On Hopper, only a GEMM that is given its amax takes the plain kernel."""
     rows, cols, depth, amax = 261, 256, 400, _ones({"amax": Array((1,), "float32")})
@@ -121,7 +129,7 @@ def _attention() -> Calls:
 
 def calls() -> Calls:
     """The slowest to compile come first."""
-    for some in (_attention, _gemms, _producers, _casts, _rotations, _losses):
+    for some in (_attention, _gemms, _producers, _casts, _rotations, _losses, _softmaxes):
         yield from some()
     for call in optimizers.CALLS.values():
         yield call.op, call.options, call.inputs()
