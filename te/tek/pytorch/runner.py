@@ -24,7 +24,7 @@ _caches: list[Any] = []
 
 def cached(function: _F) -> _F:
     """A bounded cache of something planned per shape, which `clear_cache` empties."""
-    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    _caches.append(functools.lru_cache(maxsize=512)(function))
     return _caches[-1]
 
 

@@ -59,7 +59,7 @@ class Operands:
         return all(strides[-1] == 1 for strides in self.strides) and all(step and not step % 8 for step in steps)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _operands(layout: str, heads: tuple[int, int, int, int] | None, *described: tuple) -> Operands:
     shapes, strides, dtypes, devices = zip(*described, strict=True)
     if heads is None:
