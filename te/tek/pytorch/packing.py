@@ -30,7 +30,7 @@ class Pack:
         }
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def copy_pack(spec: QuantSpec, rows: int, cols: int) -> Pack:
     """The row copy of a [rows, cols] matrix, which is also the column copy of its transpose."""
     return Pack(copy_arrays(spec, rows, cols, "row"))
