@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+from importlib import resources
 
 import pytest
 import safetensors.torch
@@ -68,6 +69,18 @@ def test_extra_state_is_nested_and_has_a_column_for_each_quantizer(device):
         assert set(saved[mode]) == {"recipe", f"scale_{side}", f"amax_history_{side}", "extra_fp8_variables"}
         assert_same(saved[mode][f"amax_history_{side}"], live[f"scaling_{side}"].amax_history[:, :count].cpu())
         assert_same(saved[mode][f"scale_{side}"][-1:], op.basic_ops[0].get_quantizer(mode, count - 1).scale.cpu())
+
+
+@pytest.mark.parametrize("sample", ["ops_v1"])
+def test_stored_state_loads_with_its_scales(device, sample):
+    """Each file has the `_extra_state` of this pipeline after three steps, and what `get_quantizer` then gave."""
+    saved = safetensors.torch.load((resources.files(__package__) / f"data/{sample}.safetensors").read_bytes())
+    model, expected = make_mlp(device).append(ops.Quantize(True, True)), saved.pop("scales")
+    assert not model.load_state_dict(saved, strict=False).unexpected_keys
+    basic = [op for op in model.modules() if isinstance(op, ops.BasicOperation)]
+    slots = [(op, mode, i) for op in basic for mode in ("forward", "backward") for i in range(op.num_quantizers(mode))]
+    assert_same(torch.cat([op.get_quantizer(mode, i).scale.cpu() for op, mode, i in slots]), expected)
+    assert (expected != 1).all()
 
 
 def test_an_op_takes_over_a_modules_state(device):
