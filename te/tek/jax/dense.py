@@ -100,7 +100,10 @@ def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: 
 
 def _plain(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, _: QuantizerSet) -> jax.Array:
     y = lax.dot_general(x, kernel.astype(x.dtype), (summed, ((), ())))
-    return y if bias is None else y + lax.expand_dims(bias.astype(y.dtype), range(y.ndim - bias.ndim))
+    if bias is None:
+        return y
+    wide = jnp.promote_types(y.dtype, jnp.float32)  # so that the bias's gradient is not summed in 16 bits
+    return (y.astype(wide) + lax.expand_dims(bias.astype(wide), range(y.ndim - bias.ndim))).astype(y.dtype)
 
 
 def dense(

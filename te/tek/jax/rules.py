@@ -17,6 +17,7 @@ from tek_kernels.norm import NORM, NORM_GRADIENT
 from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import AMAX, QUANTIZE, Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT
+from tek_kernels.softmax import SOFTMAX
 from tek_kernels.spec import QuantSpec
 
 Shape = tuple[int, ...]
@@ -144,11 +145,23 @@ def _rope(options: Any, shapes: Shapes, lead: int) -> Rule:
     return _delivering(dims, sizes, options.output, "".join(tokens[:lead]), heads)
 
 
+def _softmax(options: Any, shapes: Shapes, lead: int) -> Rule:
+    """A causal mask needs each query's place in the whole sequence."""
+    rows = "ab." if options.causal else "abc"
+    dims: Dims = dict.fromkeys(("x", "grad", "out"), (*rows, "."))
+    dims["mask"] = (
+        *(factor if size > 1 else "." for factor, size in zip(rows, shapes.get("mask", ()), strict=False)),
+        ".",
+    )
+    return Rule(dims, dict(zip(rows, shapes["x"], strict=False)))
+
+
 _RULES: dict[str, Callable[[Any, Shapes, int], Rule]] = {
     op.name: rule
     for rule, ops in {
         _cast: (AMAX, QUANTIZE),
         _dequantize: (DEQUANTIZE,),
+        _softmax: (SOFTMAX,),
         _norm: (NORM, NORM_GRADIENT),
         _activation: (ACTIVATION,),
         _gated_gemm: (GATED_GEMM,),
