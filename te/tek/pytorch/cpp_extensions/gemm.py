@@ -14,7 +14,7 @@ from tek.pytorch.cuda.cublaslt import _WORKSPACE_BYTES
 from tek.pytorch.device import resolve_device
 from tek.pytorch.mixed import gemm_between
 from tek.pytorch.mode import untraced
-from tek.pytorch.tensor import IdentityTensorStorage, QuantizedTensorStorage, Quantizer
+from tek.pytorch.tensor import QuantizedTensorStorage, Quantizer
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 from tek.pytorch.tensor.packed import packed, packed_spec, transposed
 
@@ -53,7 +53,7 @@ def _operand(name: str, x: Any, side: str) -> _Operand:
         return _Operand(x, None, *sizes)
     held = side if x._part(side) is not None else "row"
     part = x._part(held)
-    if part is None or not part._is_built_in() or isinstance(part, IdentityTensorStorage):
+    if part is None or not part._is_built_in() or "scale" not in part._COPIES[held]:
         return _Operand((x if part is None else part)._dequantized(dtype), None, *sizes)
     spec = packed_spec(part._maker_spec(), part.device)
     if held == side:

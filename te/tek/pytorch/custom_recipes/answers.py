@@ -35,7 +35,7 @@ class Answers:
     def _ask(self, role: QuantizerRole | None) -> Quantizer | DelayedScalingRequest:
         answer = self.factory(role)
         if not isinstance(answer, Quantizer | DelayedScalingRequest):
-            raise TypeError(
+            raise (ValueError if answer is None else TypeError)(  # as in TE
                 f"qfactory gave {answer!r} for {role}; accepted: a Quantizer (an IdentityQuantizer for high precision) "
                 "or a DelayedScalingRequest"
             )

@@ -116,12 +116,16 @@ class HybridQuantizer(Quantizer):
     ) -> None:
         super().__init__(rowwise=True, columnwise=True)
         for name, part in (("rowwise_quantizer", rowwise_quantizer), ("columnwise_quantizer", columnwise_quantizer)):
-            if not isinstance(part, Quantizer) or isinstance(part, HybridQuantizer):
-                raise TypeError(f"{name} is {part!r}; accepted: a Quantizer other than a HybridQuantizer")
+            if not isinstance(part, Quantizer):
+                raise TypeError(f"{name} is {part!r}; accepted: a Quantizer")
+        if rowwise_quantizer is columnwise_quantizer:
+            raise ValueError("columnwise_quantizer is rowwise_quantizer itself; accepted: distinct instances")
         if columnwise_source not in SOURCES:
             raise ValueError(f"columnwise_source is {columnwise_source!r}; accepted: {', '.join(map(repr, SOURCES))}")
         self.rowwise_quantizer, self.columnwise_quantizer = rowwise_quantizer, columnwise_quantizer
         self.columnwise_source = columnwise_source
+        rowwise_quantizer.set_usage(rowwise=True, columnwise=False)
+        columnwise_quantizer.set_usage(rowwise=False, columnwise=True)
 
     @property
     def with_amax_reduction(self) -> bool:
@@ -154,7 +158,7 @@ class HybridQuantizer(Quantizer):
         for side, part in zip(("row", "col"), self._quantizers(), strict=True):
             if side in self._sides():
                 with part._only(side == "row", side == "col"):
-                    arrays[side] = {"data": make(part)}
+                    arrays[side] = {"data": make(part)._as_storage() if internal else make(part)}
         return self._wrap(arrays, shape, dtype, internal)
 
     def quantize_impl(self, tensor: Tensor) -> Any:
@@ -184,7 +188,7 @@ class HybridQuantizer(Quantizer):
         size = tuple(shape)
 
         def empty(part: Quantizer) -> Any:
-            return part.make_empty(size, dtype=dtype, device=device, pin_memory=pin_memory)._as_storage()
+            return part.make_empty(size, dtype=dtype, device=device, pin_memory=pin_memory)
 
         return self._joined(empty, size, dtype, False).requires_grad_(requires_grad)
 
@@ -216,4 +220,4 @@ def _storage(quantizer: Quantizer, x: Tensor) -> QuantizedTensorStorage:
             f"{type(quantizer).__name__} gave a {type(result).__name__}; accepted in a hybrid tensor: "
             "a QuantizedTensorStorage"
         )
-    return result._as_storage()
+    return result

@@ -73,7 +73,7 @@ class IdentityQuantizer(Quantizer):
     def quantize_impl(self, tensor: Tensor) -> Any:
         """A copy, so that writing to the result leaves `tensor` as it is."""
         data = tensor.detach().to(self.dtype or tensor.dtype, memory_format=torch.contiguous_format, copy=True)
-        return self._hold(data, tensor.dtype, self.internal)
+        return self._hold(data, data.dtype, self.internal)
 
     def make_empty(
         self,

@@ -305,7 +305,8 @@ def test_the_boundary_asks_for_its_own_quantizers(device):
 @pytest.mark.parametrize(
     ("factory", "error", "message"),
     [
-        (lambda role: None, TypeError, "qfactory gave None for .*tensor_type=input.*accepted"),
+        (lambda role: 3, TypeError, "qfactory gave 3"),
+        (lambda role: None, ValueError, "qfactory gave None for .*tensor_type=input.*accepted"),
         (lambda role: DelayedScalingRequest(margin=len(role.tensor_type)), ValueError, "share one history"),
         (lambda role: _Own(lambda x: x[:1]), ValueError, r"_Own gave values of shape \(1, 64\).*accepted"),
         (lambda role: _Own(lambda x: "x"), TypeError, "_Own gave a str; accepted"),
@@ -325,6 +326,8 @@ def test_roles_and_requests_are_checked_values():
         QuantizerRole().name = "x"
     with pytest.raises(TypeError, match=r"columnwise_quantizer is DelayedScalingRequest.*accepted"):
         hybrid(IdentityQuantizer, DelayedScalingRequest)()
+    with pytest.raises(ValueError, match="accepted: distinct instances"):
+        HybridQuantizer(rowwise_quantizer=(one := IdentityQuantizer()), columnwise_quantizer=one)
     with pytest.raises(ValueError, match="columnwise_source is 'x'; accepted"):
         hybrid(IdentityQuantizer, IdentityQuantizer, "x")()
 
@@ -332,6 +335,7 @@ def test_roles_and_requests_are_checked_values():
 def test_a_hybrid_tensor_holds_one_copy_of_each_format(device):
     x, (row, col) = randn(2, 16, WIDTH, device=device).requires_grad_(), (QUANTIZERS["mxfp8"], te.NVFP4Quantizer)
     tensor = hybrid(row, col)()(x)
+    assert isinstance(tensor.rowwise_sub_storage, te.MXFP8Tensor)
     assert tensor.rowwise_sub_storage.get_usages() == {"rowwise": True, "columnwise": False}
     assert tensor.columnwise_sub_storage.get_usages() == {"rowwise": False, "columnwise": True}
     assert_same(tensor.columnwise_sub_storage._columnwise_data, col()(x)._columnwise_data)
@@ -346,7 +350,10 @@ def test_a_hybrid_tensor_holds_one_copy_of_each_format(device):
     assert_same(tensor.dequantize(), _seen_by_gemms(col(), 2 * row()(x).dequantize())[1].bfloat16())
 
 
-@pytest.mark.parametrize("make", [IdentityQuantizer, hybrid(QUANTIZERS["current"], IdentityQuantizer)])
+_PARTLY_PLAIN = hybrid(QUANTIZERS["current"], IdentityQuantizer)
+
+
+@pytest.mark.parametrize("make", [IdentityQuantizer, _PARTLY_PLAIN, hybrid(_PARTLY_PLAIN, QUANTIZERS["mxfp8"])])
 def test_new_storages_are_saved_for_backward_and_overwritten(device, make):
     quantizer, x = make(), randn(32, WIDTH, device=device)
     empty = quantizer.make_empty(x.shape, dtype=x.dtype, device=device)
@@ -364,7 +371,7 @@ def test_new_storages_are_saved_for_backward_and_overwritten(device, make):
 def test_identity_keeps_values_or_rounds_them_to_its_type(device):
     x = randn(32, WIDTH, device=device, dtype=torch.float32)
     assert_same(IdentityQuantizer()(x).dequantize(), x)
-    assert_same(IdentityQuantizer(dtype=torch.bfloat16)(x).dequantize(), x.bfloat16().float())
+    assert_same(IdentityQuantizer(dtype=torch.bfloat16)(x).dequantize(), x.bfloat16())
     layer, rounding = make_layer(device).float(), CustomRecipe(lambda role: IdentityQuantizer(dtype=torch.bfloat16))
     torch.testing.assert_close(inside(rounding, layer)(x), layer(x.bfloat16().float()))
 
