@@ -102,8 +102,9 @@ def _plain(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any
     y = lax.dot_general(x, kernel.astype(x.dtype), (summed, ((), ())))
     if bias is None:
         return y
-    wide = jnp.promote_types(y.dtype, jnp.float32)  # so that the bias's gradient is not summed in 16 bits
-    return (y.astype(wide) + lax.expand_dims(bias.astype(wide), range(y.ndim - bias.ndim))).astype(y.dtype)
+    # Broadcast before it is narrowed, so that the bias's gradient is not summed in 16 bits.
+    wide = bias.astype(jnp.promote_types(y.dtype, jnp.float32))
+    return y + lax.broadcast(wide, y.shape[: y.ndim - bias.ndim]).astype(y.dtype)
 
 
 def dense(

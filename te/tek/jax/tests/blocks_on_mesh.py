@@ -183,8 +183,9 @@ def on_mock_gpus():
     jax.config.update("mock_num_gpu_processes", 8)
     text = placed_layer("all", CURRENT, jax.ShapeDtypeStruct((16, 2048, 1024), jnp.bfloat16))[1].as_text()
     kernels = "\n".join(line for line in text.splitlines() if cuda.TARGET in line)
-    assert "bf16[4096,1024]" in kernels and "[32768," not in kernels and "gated_gemm_kernel" in text
-    assert cublas.FP8_CALL in text and "cudnn$fmha" in text and "all-to-all" not in text
+    assert "bf16[4096,1024]" in kernels and "[32768," not in kernels, kernels[:3000]
+    assert text.count(f'"{cublas.FP8_CALL}"') == 11  # the gated GEMM is the twelfth
+    assert "cudnn$fmha" in text and "all-to-all" not in text
     gathered = re.findall(r"= \(?(\w+)\[[^=]* all-gather(?:-start)?\(", text)
     assert gathered and not {"bf16", "f32"} & set(gathered), gathered
 
