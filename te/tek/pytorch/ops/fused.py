@@ -1,8 +1,11 @@
 """The built-in fusions. Each calls the autograd function that the module of the same shape calls."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tek.pytorch.dropout import dropout_add
@@ -11,6 +14,7 @@ from tek.pytorch.module import checks
 from tek.pytorch.norm_function import normalizer
 from tek.pytorch.ops.node import Span
 from tek.pytorch.ops.wiring import Link
+from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import as_weight, plain
 
 
@@ -54,7 +58,12 @@ class DropoutAdd(NamedTuple):
         return dropout_add(x, residual, self.dropout._rate())
 
 
-class Block(NamedTuple):
+#: Changes when plans are dropped.
+_generation = cached(object)
+
+
+@dataclass
+class Block:
     """[MakeExtraOutput], norm, [MakeExtraOutput], BasicLinear, [Bias], as in `LayerNormLinear`; or that with an
     activation, BasicLinear, [Bias], [AddExtraInput], as in `LayerNormMLP`, for which the norm is optional.
     """
@@ -70,47 +79,68 @@ class Block(NamedTuple):
     add: Link | None
     #: The same ops in smaller steps, for parameters whose types differ.
     parts: list[Any]
+    #: The last call's facts, quantizers, `Front` and `Back`. Reusing them pays for the host time of the container.
+    last: tuple[Any, ...] = (None, None, None, None, None)
+
+    def __post_init__(self) -> None:
+        owners = self.norm, None if self.norm is None or self.norm._rms else self.norm, self.first, self.first_bias
+        self.places = list(zip((*owners, self.second, self.second_bias), ("weight", "bias") * 3, strict=True))
 
     def run(self, x: Tensor, slots: Any, kwargs: Any) -> Tensor:
-        branch, norm, tap, first, _, activation, second, _, add, parts = self
-        gamma: Any = None
-        b1, beta, w2 = _bias(self.first_bias), None, None
-        inp, w1, dtype = first._operands(x, b1)
-        if norm is not None:
-            gamma, beta = norm._operands(inp)
-        if second is not None:
-            w2 = as_weight(second._get("weight"), "weight")
-        mixed = (gamma is not None and gamma.dtype is not dtype) or (w2 is not None and w2.dtype is not dtype)
-        if mixed and not checks.autocast_type(inp):
-            for part in parts:
-                x = part.run(x, slots, kwargs)
-            return x
-        if w2 is not None:
-            kind, b2 = activation._kind(), _bias(self.second_bias)
-            checks.companion("the second weight", w2, (w2.shape[0], activation._width(w1.shape[0])), inp.device)
-            if b2 is not None:
-                checks.companion("the second bias", b2, w2.shape[:1], inp.device)
-        inp = inp if inp.dtype is dtype else inp.to(dtype)
+        first, second, branch, add = self.first, self.second, self.branch, self.add
         if branch is not None:
             slots[branch.outputs[0]] = x
-        adds = add is not None and slots[add.inputs[0]] is inp and w2 is not None and w2.shape[0] == w1.shape[1]
-        gives = branch is not None and x is inp and not adds
-        needed = inp.requires_grad or (gamma is not None and gamma.requires_grad)
-        needed = needed or (beta is not None and beta.requires_grad)
-        layer = first._layer(inp, tuple(inp.shape)[:-1], needed, w1, b1, dtype)
-        front = Front(norm and normalizer(norm._norm(), inp, gamma), layer, tap is not None, gives)
-        if w2 is None:
-            y, *further = norm_linear(inp, gamma, beta, w1, b1, front, None)
-        else:
-            last = second._layer(
-                inp, layer.lead, layer.x_dtype or layer.weight_dtype or layer.bias_dtype, w2, b2, dtype
-            )
-            y, *further = mlp(inp, gamma, beta, w1, b1, w2, b2, front, Back(kind, last, adds, False))
-        if tap is not None:
-            slots[tap.outputs[0]] = further[0]
-        if gives and branch is not None:
+        operands = given = [x, *[None if op is None else op._get(name) for op, name in self.places]]
+        facts: list[Any] = [(type(t), t.shape, t.dtype, t.device, t.requires_grad) for t in given if t is not None]
+        residual = add is not None and slots[add.inputs[0]] is x
+        facts += _generation(), torch.is_grad_enabled(), checks.autocast_type(x), residual
+        facts += self.norm and self.norm._norm(), second and self.activation._kind()
+        facts += first.fuse_wgrad_accumulation, second and second.fuse_wgrad_accumulation
+        known, last_q1, last_q2, front, back = self.last
+        if not (same := facts == known) and not (operands := self._checked(x)):
+            for part in self.parts:
+                x = part.run(x, slots, kwargs)
+            return x
+        q1, q2 = first._quantizers(x, None), second and second._quantizers(x, None)
+        if not same or q1 is not last_q1 or q2 is not last_q2:
+            front, back = self._describe(operands, q1, q2, operands[0] is x, residual)
+            layers = [(front.layer, q1), *([(back.layer, q2)] if back else [])]
+            # Converted operands, sinks and the casters of quantized weights each belong to one call.
+            if all(map(operator.is_, operands, given)) and all(one.q is q and not one.sink for one, q in layers):
+                self.last = facts, q1, q2, front, back
+        y, *further = mlp(*operands, front, back) if back else norm_linear(*operands[:5], front, None)
+        if self.tap is not None:
+            slots[self.tap.outputs[0]] = further[0]
+        if branch is not None and front.give_input:
             slots[branch.outputs[0]] = further[-1]
-        return y if add is None or adds else add.op._run(y, slots[add.inputs[0]])
+        return y if add is None or back.add_input else add.op._run(y, slots[add.inputs[0]])
+
+    def _checked(self, x: Tensor) -> list[Any]:
+        """The input, the norm's parameters and each linear op's, as kernels take them; none if their types differ."""
+        b1, b2, w2 = _bias(self.first_bias), _bias(self.second_bias), None
+        x, w1, dtype = self.first._operands(x, b1)
+        gamma, beta = (None, None) if self.norm is None else self.norm._operands(x)
+        if self.second is not None:
+            w2 = as_weight(self.second._get("weight"), "weight")
+            checks.companion("the second weight", w2, (w2.shape[0], self.activation._width(w1.shape[0])), x.device)
+            if b2 is not None:
+                checks.companion("the second bias", b2, w2.shape[:1], x.device)
+        if not checks.autocast_type(x) and any(t is not None and t.dtype is not dtype for t in (gamma, w2)):
+            return []
+        return [x if x.dtype is dtype else x.to(dtype), gamma, beta, w1, b1, w2, b2]
+
+    def _describe(self, operands: list[Any], q1: Any, q2: Any, as_given: bool, residual: bool) -> tuple[Front, Any]:
+        x, gamma, beta, w1, b1, w2, b2 = operands
+        adds = as_given and residual and w2.shape[0] == w1.shape[1]
+        needed = any(t is not None and t.requires_grad for t in (x, gamma, beta))
+        layer = self.first._layer(q1, tuple(x.shape)[:-1], needed, w1, b1, x.dtype)
+        norm = self.norm and normalizer(self.norm._norm(), x, gamma)
+        front = Front(norm, layer, self.tap is not None, self.branch is not None and as_given and not adds)
+        if w2 is None:
+            return front, None
+        needed = bool(layer.x_dtype or layer.weight_dtype or layer.bias_dtype)
+        second = self.second._layer(q2, layer.lead, needed, w2, b2, x.dtype)
+        return front, Back(self.activation._kind(), second, adds, False)
 
 
 class _Cursor:

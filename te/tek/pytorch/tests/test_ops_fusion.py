@@ -188,6 +188,28 @@ def test_a_residual_is_added_after_a_linear_op_or_an_mlp(device, x, shape):
     assert (nodes((inner[3:] + [ops.AddExtraInput()])(x, extra)) == ["Linear"]) == (len(shape) == 3)
 
 
+CHANGES = {
+    "type": lambda model: model.half(),
+    "eps": lambda model: setattr(model[0], "eps", 0.5),
+    "limit": lambda model: setattr(model[2], "limit", 0.1),
+    "thawed": lambda model: model[3].weight.requires_grad_(),
+    "shape": lambda model: [setattr(p, "data", p.data[:16]) for p in model[3].parameters()],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_calls_is_followed(device, change):
+    used, fresh = (make_mlp(device, activation="ClampedSwiGLU") for _ in range(2))
+    for model in (used, fresh):
+        model[3].weight.requires_grad_(False)
+    x, grad = batch(device)
+    step(used, RECIPES["current"](), x, grad)
+    for model in (used, fresh):
+        CHANGES[change](model)
+    x, grad = x.to(used[1].weight.dtype), grad[:, : len(used[3].weight)].to(used[1].weight.dtype)
+    assert_same(*(step(model, RECIPES["current"](), x, grad) for model in (used, fresh)))
+
+
 def test_parameters_of_mixed_types_are_not_fused(device):
     model, given = make_mlp(device), batch(device)
     model[0].float()

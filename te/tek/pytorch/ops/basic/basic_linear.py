@@ -95,10 +95,9 @@ class BasicLinear(WithParameters, WeightedModule):
             x = x.to(weight.dtype)
         return x, weight, checks.activation_type(x, weight, bias)
 
-    def _layer(self, x: Tensor, lead: tuple[int, ...], needed: Any, weight: Tensor, bias: Any, dtype: Any) -> Layer:
+    def _layer(self, q: Any, lead: tuple[int, ...], needed: bool, weight: Tensor, bias: Any, dtype: Any) -> Layer:
         """`needed` says whether the gradient of this op's input is."""
-        q, sink = self._quantizers(x, None), self._sink(_WEIGHT, None)
-        return describe(q, lead, dtype if needed else None, weight, bias, dtype, sink)
+        return describe(q, lead, dtype if needed else None, weight, bias, dtype, self._sink(_WEIGHT, None))
 
     def _run(self, x: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
         x, weight, dtype = self._operands(x, bias)
@@ -123,7 +122,7 @@ class BasicLinear(WithParameters, WeightedModule):
         x, weight, ctx.dtype = self._operands(x, None)
         ctx.input_requires_grad, ctx.weight_requires_grad = ctx.requires_grad, self.weight.requires_grad
         with torch.set_grad_enabled(ctx.requires_grad):
-            layer = self._layer(x, tuple(x.shape)[:-1], True, self.weight, None, ctx.dtype)
+            layer = self._layer(self._quantizers(x, None), tuple(x.shape)[:-1], True, self.weight, None, ctx.dtype)
         y, *copies = linear_function._forward(x, weight, None, None, layer)
         ctx.layer, ctx.copies = layer, copies
         ctx.save_for_backward(x, weight)
