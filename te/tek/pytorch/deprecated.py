@@ -14,7 +14,7 @@ def warn_if_packed(key: Any, value: Any) -> bool:
     if not within_heads and not (gap == heads * size and min(key.stride()[:-2]) in (2 * gap, 3 * gap)):
         return False
     warnings.warn(
-        "passing views of a packed buffer as query_layer, key_layer and value_layer is deprecated: "
+        "pointer-based detection of query_layer, key_layer and value_layer as views of a packed buffer is deprecated: "
         "pass the buffer as qkv_layer or kv_layer, and set qkv_interleave_dim",
         DeprecationWarning,
         stacklevel=2,

@@ -12,6 +12,11 @@ class Watch:
     """
 
     wrap: Callable[[Any, int, Any, Any], Any] | None = None
+    next_name: Callable[[], str] | None = None
+
+    def named(self, name: str | None) -> str | None:
+        """A new module's name. While features run, one without is numbered, so that a configuration can find it."""
+        return self.next_name() if name is None and self.next_name else name
 
 
 watch = Watch()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tek.debug.features.api import Config, Scheduled, api_method
 from tek.debug.files import replacing
+from tek.debug.pytorch.statistics import skip
 from tek.pytorch.tensor import QuantizedTensor
 
 
@@ -65,7 +66,7 @@ class DumpTensors(Scheduled):
         from nvdlfw_inspect.logging import get_logger
 
         if not (config.get("high_precision_tensor") or config.get("quantized_tensor")):
-            raise ValueError("high_precision_tensor and quantized_tensor are both false; accepted: at least one")
+            skip(self, layer_name, tensor_name, "neither high_precision_tensor nor quantized_tensor is true")
         dump: dict[str, Any] = {}
         if config.get("high_precision_tensor") and tensor is not None:
             dump["high_precision"] = tensor.detach().clone()  # a view would be saved with all of its base

@@ -49,7 +49,7 @@ class LogTensorStats(Scheduled):
         quantizer: Any = None,
         tp_size: int = 1,
     ) -> None:
-        both_ways = rowwise_quantized_tensor is not None and columnwise_quantized_tensor is not None
+        both_ways = tensor_name in ("activation", "weight")  # as in TE, whichever copies this call has made
         chosen = dict(_statistic(stat, both_ways) for stat in statistics.listed(config))
         values = plain(rowwise_quantized_tensor if tensor is None else tensor, "tensor").detach().float()
         if values.numel():

@@ -25,7 +25,7 @@ from tek.debug.features.log_tensor_stats import LogTensorStats
 from tek.debug.features.per_tensor_scaling import PerTensorScaling
 from tek.debug.pytorch import ledger
 from tek.debug.pytorch.debug_state import TEDebugState
-from tek.debug.pytorch.routing import Router, answer
+from tek.debug.pytorch.routing import Router, answer, next_name
 from tek.pytorch.watch import watch
 
 NAME = "transformer_engine"
@@ -56,7 +56,7 @@ class TransformerEngineAPI(BaseNamespaceAPI):
         self._default_api_impl, self._cacheable_api_kwargs_map = TEDefaultFeatures(), _MATCHED
         ledger.clear()
         TEDebugState._reset()
-        TEDebugState.debug_enabled, watch.wrap = True, Router(debug_api).wrap
+        TEDebugState.debug_enabled, watch.wrap, watch.next_name = True, Router(debug_api).wrap, next_name
 
     def input_assertions_hook(self, api_name: str, **kwargs: Any) -> None:
         if missing := [name for name in _MATCHED.get(api_name, ()) if kwargs.get(name) is None]:
@@ -111,7 +111,7 @@ class TransformerEngineAPI(BaseNamespaceAPI):
     def end_debug(self) -> None:
         ledger.clear()
         TEDebugState._reset()
-        watch.wrap = None
+        watch.wrap = watch.next_name = None
 
 
 def register() -> None:

@@ -1,6 +1,7 @@
 """Asking the configured features what they want of each linear layer, and calling them."""
 
 import numbers
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ def answer(call: str, given: Any, iteration: int) -> Answer:
     if flag not in (True, False) or not (until is None or isinstance(until, numbers.Integral)):
         raise TypeError(f"{call} returned {given!r}; accepted: a bool, or a bool and the next iteration or None")
     return bool(flag), None if until is None else int(until)
+
+
+def next_name() -> str:
+    return f"Layer_{TEDebugState.get_layer_count()}"
 
 
 def part_name(name: str, module: Any, gemm: int) -> str:
@@ -92,10 +97,20 @@ class Router:
         choices = Choices(before | {tensor for _, tensor in after}, modified, off)
         return _Decision(choices, before, after, iteration, min(ends))
 
+    def _report(self, name: str, choices: Choices, quantized: Container[str]) -> None:
+        """Say in the package's log, once, what each GEMM reads."""
+        for tensor, readers in READERS.items():
+            for gemm in readers.values():
+                how = "Quantized" if tensor in quantized and gemm not in choices.off else "High Precision"
+                line = (
+                    f"Tensor: {tensor}, gemm {gemm} - {'modify_tensor' if (gemm, tensor) in choices.modified else how}"
+                )
+                self._debug_api.log_message(line, name, extra_cachable_args=line)
+
     def wrap(self, module: Any, gemm: int, inp: Tensor, own: Quantizers) -> Quantizers:
         """See `tek.pytorch.watch`."""
-        if getattr(module, "name", None) is None:
-            module.name = f"Layer_{TEDebugState.get_layer_count()}"
+        if getattr(module, "name", None) is None:  # it was built before debugging began
+            module.name = next_name()
         name, iteration = part_name(module.name, module, gemm), TEDebugState.get_iteration()
         decision = self._decisions.get(name)
         if decision is None or not decision.start <= iteration < decision.end:
@@ -104,10 +119,11 @@ class Router:
         if not any(choices):
             return own
         key, wanted = local.autocast.key, choices.inspected | {tensor for _, tensor in choices.modified}
+        quantized = [tensor for tensor, slot in _SLOTS.items() if key and getattr(own, slot) is not IDENTITY]
+        self._report(name, choices, quantized)
         quantizers = {
-            tensor: module._state.public_quantizer(key, slot, inp.device, gemm)
-            for tensor, slot in _SLOTS.items()
-            if key and tensor in wanted and getattr(own, slot) is not IDENTITY
+            tensor: module._state.public_quantizer(key, _SLOTS[tensor], inp.device, gemm)
+            for tensor in wanted.intersection(quantized)
         }
         call = _Call(self._debug_api.transformer_engine, name, decision, iteration, quantizers)
         weight = getattr(module, module.weight_names[gemm])

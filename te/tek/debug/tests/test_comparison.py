@@ -42,7 +42,7 @@ def test_a_layer_with_a_planted_outlier_ranks_first(device, planted, weight):
 @pytest.mark.parametrize("by", ["layer", "output"])
 def test_a_layer_fed_an_outlier_channel_ranks_first_by_either_measure(device, by):
     model = mixed(device)
-    model[6].weight.data[0] *= 1e6
+    model[6].bias.data[0] = 1e6
     model[7].weight.data[:, 0] /= 1e6
     result = compare(model, batch(device)[0], ["current"], by=by)
     assert result.layers[0].name == "7" and result.output["current"] > 0.5

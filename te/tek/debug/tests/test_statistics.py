@@ -56,6 +56,8 @@ def test_a_yaml_file_for_te_needs_only_our_folder_and_gives_tes_log_lines(sessio
     session.api.step()
     (line,) = (tmp_path / "nvdlfw_inspect_statistics_logs/nvdlfw_inspect_globalrank-0.log").read_text().splitlines()
     assert line.split()[-3:] == ["mlp.fc2_weight_max", "iteration=000000", f"value={mlp.fc2_weight.max():.4f}"]
+    events = (tmp_path / "nvdlfw_inspect_logs/nvdlfw_inspect_globalrank-0.log").read_text()
+    assert "LAYER=mlp.fc2: Tensor: weight, gemm dgrad - High Precision" in events and "mlp.fc1" not in events
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -77,18 +79,16 @@ def test_statistics_cover_all_microbatches_and_count_the_weight_once(session, de
 
 def test_the_blockwise_range_is_that_of_the_worst_block(session, device):
     stats = [{"max_blockwise_dynamic_range": {"block_size": 24, "dims": dims}} for dims in (1, 2)]
-    session.start(LogTensorStats={"tensors": ["activation"], "stats": stats})
+    session.start(LogTensorStats={"tensors": ["activation", "gradient"], "stats": stats})
     x = torch.ones(32, WIDTH, dtype=torch.bfloat16, device=device)
-    x[0, 0], x[1, 0], x[2, 2], x[31, 48:] = 8, 1 / 4, 1 / 32, 0
-    name, layer = "layer_activation_max_blockwise_dynamic_range_block_size_24_dims_", make_layer(device, name="layer")
-    with torch.no_grad():
-        layer(x.where(x != 1 / 32, 1))
-    assert session.step() == {f"{name}1": 3, f"{name}2": 5}
-    inside(current(), layer)(x.where(x != 1 / 32, 1))
-    assert session.step()[f"{name}1_max_over_orientations"] == 5
-    with torch.no_grad():
-        layer(x)
-    assert session.step() == {f"{name}1": 5, f"{name}2": 8}
+    x[0, 0], x[1, 0], x[2, 2], x[31, 48:] = 8, 1 / 8, 1 / 32, 0  # a row spans 2^5 at most, a column 2^6, a square 2^8
+    make_layer(device, name="l")(x).backward(x)
+    assert session.step() == {
+        "l_activation_max_blockwise_dynamic_range_block_size_24_dims_1_max_over_orientations": 6,
+        "l_activation_max_blockwise_dynamic_range_block_size_24_dims_2_max_over_orientations": 8,
+        "l_gradient_max_blockwise_dynamic_range_block_size_24_dims_1": 5,
+        "l_gradient_max_blockwise_dynamic_range_block_size_24_dims_2": 8,
+    }
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,6 @@ def test_layers_are_named_by_count_or_by_the_package_and_debugging_can_end(sessi
         ("LogFp8TensorStats", {}, "stats has 'max'; accepted: underflows%"),
         ("LogFp8TensorStats", {"stats": ["fp8_delayed_scaling_mse"]}, "needs an amax history"),
         ("LogNvfp4TensorStats", {}, "stats has 'max'"),
-        ("DumpTensors", {}, "both false"),
     ],
 )
 def test_a_bad_key_is_named(session, device, feature, keys, message):
@@ -276,6 +275,12 @@ def test_a_bad_key_is_named(session, device, feature, keys, message):
 def test_a_misspelt_tensor_is_warned_about(session, device):
     session.start(LogTensorStats={"tensors": ["weights"], "stats": ["max"]})
     with pytest.warns(UserWarning, match="tensor is 'weights', which no layer has"):
+        make_layer(device)(batch(device)[0])
+
+
+def test_a_dump_of_nothing_is_warned_about(session, device):
+    session.start(DumpTensors={"tensors": ["weight"]})
+    with pytest.warns(SkippedWarning, match="neither high_precision_tensor nor quantized_tensor"):
         make_layer(device)(batch(device)[0])
 
 
