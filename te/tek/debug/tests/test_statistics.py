@@ -50,14 +50,14 @@ def test_a_yaml_file_for_te_needs_only_our_folder_and_gives_tes_log_lines(sessio
         "logging:\n  enabled: True\n  layers:\n    layer_types: [fc2]\n  transformer_engine:\n    LogTensorStats:\n"
         "      enabled: True\n      tensors_struct:\n        - tensor: weight\n          stats: [max]\n"
     )
-    mlp = te.LayerNormMLP(WIDTH, WIDTH, params_dtype=torch.bfloat16, device=device, name="mlp")
+    mlp = te.LayerNormMLP(WIDTH, WIDTH, params_dtype=torch.bfloat16, device=device, name="ffn")
     session.api.initialize(str(tmp_path / "config.yaml"), feature_dirs=[tek.debug.FEATURES_DIR], log_dir=str(tmp_path))
     mlp(batch(device)[0])
     session.api.step()
     (line,) = (tmp_path / "nvdlfw_inspect_statistics_logs/nvdlfw_inspect_globalrank-0.log").read_text().splitlines()
-    assert line.split()[-3:] == ["mlp.fc2_weight_max", "iteration=000000", f"value={mlp.fc2_weight.max():.4f}"]
+    assert line.split()[-3:] == ["ffn.fc2_weight_max", "iteration=000000", f"value={mlp.fc2_weight.max():.4f}"]
     events = (tmp_path / "nvdlfw_inspect_logs/nvdlfw_inspect_globalrank-0.log").read_text()
-    assert "LAYER=mlp.fc2: Tensor: weight, gemm dgrad - High Precision" in events and "mlp.fc1" not in events
+    assert "LAYER=ffn.fc2: Tensor: weight, gemm dgrad - High Precision" in events and "ffn.fc1" not in events
 
 
 @pytest.mark.parametrize("quantized", [False, True])
