@@ -1,5 +1,6 @@
 """Adam and AdamW, with master weights and low-precision state, in one or two launches for each group and type."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -109,17 +110,17 @@ class FusedAdam(AdamState):
         return scaling
 
     def _lists(self, params: list[Any], kind: str) -> dict[str, list[Any]]:
-        lists = {"grad": [getattr(param, self._gradient) for param in params]}
+        lists = {"grad": list(map(operator.attrgetter(self._gradient), params))}
         if kind == _PLAIN:
             lists["param"] = params
         elif kind != _RECAST:
             parts = ((p._data, p._quantizer.scale, p._quantizer.amax, p._scale_inv) for p in map(local, params))
             keys = "param", "param_scale", "param_amax", "param_scale_inv"
             lists.update(zip(keys, map(list, zip(*parts, strict=True)), strict=True))
-        states = [self.state[param] for param in params]
+        states = list(map(self.state.__getitem__, params))
         for name in self._names():
             try:
-                members = [state[name] for state in states]
+                members = list(map(operator.itemgetter(name), states))
             except KeyError:
                 members = [self._complete(param)[name] for param in params]
             lists[key := name.removesuffix("_param")] = members

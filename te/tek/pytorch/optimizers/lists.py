@@ -1,5 +1,6 @@
 """The runner of ops over lists of tensors. It reads every address anew on each call, so tensors may be replaced."""
 
+import array
 import functools
 import itertools
 import operator
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.cuda import driver
-from tek.pytorch.device import arch_of, dtype_name, raw_stream
+from tek.pytorch.device import arch_of, current_index, dtype_name, raw_stream
 from tek.pytorch.optimizers.tables import table_on
 from tek.pytorch.packing import Pack
 from tek.pytorch.runner import Program
@@ -40,26 +41,35 @@ class _Launcher:
         self.plan = op.plan(options, inputs, arch_of(device))
         self.device, self.updated = device, {name.partition(".")[0] for name in self.plan.updated}
         self.binaries = () if why_no_kernels(arch_of(device)) else compile_plan(self.plan, arch_of(device))
-        self._numbers = tuple(word for word in self.plan.tables["table"] if isinstance(word, int))
-        self._scratch = Pack(self.plan.scratch)
+        self._numbers = array.array(
+            "q", [word for word in self.plan.tables["table"] if isinstance(word, int)]
+        ).tobytes()
+        self._scratch, self._kernels = Pack(self.plan.scratch), []
         if self.binaries:
+            with torch.cuda.device(device):
+                for launch, binary in zip(self.plan.launches, self.binaries, strict=True):
+                    # A kernel then takes the scalars' bits with the addresses, each in the low half of its word.
+                    self._kernels.append(driver.Kernel(binary, replace(launch, scalars={}), device.index))
             choices.record("pytorch", f"{op.name} {options.label}", "Triton kernel")
 
     def launch(self, options: Any, members: Sequence[int], singles: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`members` are the addresses of the lists' tensors, list by list."""
-        plan, device, stream = self.plan, self.device, raw_stream(self.device.index)
-        table = table_on(device, stream, (*self._numbers, *members))
+        plan, device, index = self.plan, self.device, self.device.index
+        if current_index() != index:
+            with torch.cuda.device(index):
+                return self.launch(options, members, singles)
+        stream, numbers = raw_stream(index), scalars(options)
+        table = table_on(device, stream, self._numbers, tuple(members))
         outputs = {name: torch.empty(x.shape, dtype=torch.float32, device=device) for name, x in plan.outputs.items()}
-        addresses = {name: x.data_ptr() for name, x in {"table": table, **singles, **outputs}.items()}
+        words = {name: x.data_ptr() for name, x in {"table": table, **singles, **outputs}.items()}
+        words.update(zip(numbers, array.array("I", array.array("f", numbers.values()).tobytes()), strict=True))
         if plan.scratch:
             scratch = torch.empty(self._scratch.nbytes, dtype=torch.uint8, device=device)
-            addresses |= {name: scratch.data_ptr() + offset for name, offset in self._scratch.offsets.items()}
+            words |= {name: scratch.data_ptr() + offset for name, offset in self._scratch.offsets.items()}
         for name in plan.zeroed:
-            driver.zero(addresses[name], plan.scratch[name].nbytes, stream, device.index)
-        for launch, binary in zip(plan.launches, self.binaries, strict=True):
-            filled = replace(launch, scalars=scalars(options)) if launch.scalars else launch
-            kernel = driver.Kernel(binary, filled, device.index)
-            kernel.launch(stream, [addresses[name] for name in kernel.pointers])
+            driver.zero(words[name], plan.scratch[name].nbytes, stream, index)
+        for kernel in self._kernels:
+            kernel.launch(stream, [words[name] for name in kernel.pointers])
         return outputs
 
 
@@ -171,8 +181,7 @@ class Call:
         results = []
         for launcher, indices in zip(self._launchers, self.indices, strict=True):
             if launcher.binaries:
-                with torch.cuda.device(launcher.device.index):
-                    results.append(launcher.launch(self._options, self._addresses_of(indices), self._singles))
+                results.append(launcher.launch(self._options, self._addresses_of(indices), self._singles))
             else:
                 program = Program(self._op, self._options, launcher.plan.inputs, launcher.device)
                 outputs = program.call(*named(self._part(indices)).values(), *self._singles.values())

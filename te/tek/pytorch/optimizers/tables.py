@@ -14,14 +14,14 @@ from tek.pytorch.cuda import driver
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
-def _on_host(words: tuple[int, ...]) -> Tensor:
-    return torch.frombuffer(array.array("q", words), dtype=torch.int64)
+def _on_host(head: bytes, addresses: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(array.array("q", head) + array.array("q", addresses), dtype=torch.int64)
 
 
 @functools.lru_cache(maxsize=128)
-def _queued(device: torch.device, stream: int, words: tuple[int, ...]) -> Tensor:
+def _queued(device: torch.device, stream: int, head: bytes, addresses: tuple[int, ...]) -> Tensor:
     """Each stream has its own, so a table is neither read before it arrives nor reused while it is being read."""
-    return _on_host(words).pin_memory().to(device, non_blocking=True)
+    return _on_host(head, addresses).pin_memory().to(device, non_blocking=True)
 
 
 @contextlib.contextmanager
@@ -38,12 +38,12 @@ def _beside_capture(device: torch.device, stream: int) -> Iterator[None]:
 
 
 @functools.cache  # never freed, since nothing tells when a graph is
-def _for_graph(device: torch.device, stream: int, words: tuple[int, ...]) -> Tensor:
+def _for_graph(device: torch.device, stream: int, head: bytes, addresses: tuple[int, ...]) -> Tensor:
     """A graph's addresses are fixed, so its table is sent once, and not on each replay."""
     with _beside_capture(device, stream):
-        return _on_host(words).to(device)
+        return _on_host(head, addresses).to(device)
 
 
-def table_on(device: torch.device, stream: int, words: tuple[int, ...]) -> Tensor:
-    """`words` as int64, for work on the current `stream` of the current `device`."""
-    return (_for_graph if torch.cuda.is_current_stream_capturing() else _queued)(device, stream, words)
+def table_on(device: torch.device, stream: int, head: bytes, addresses: tuple[int, ...]) -> Tensor:
+    """The int64 words of `head` and then the addresses, for work on the current `stream` of the current `device`."""
+    return (_for_graph if torch.cuda.is_current_stream_capturing() else _queued)(device, stream, head, addresses)
