@@ -33,6 +33,7 @@ _HOPPER = {
     "graphed small-current / its kernels": 1.1,
     "graphed small-block / te": 1.0,
     "graphed small-block / its kernels": 1.1,
+    "captured small-delayed / its kernels": 1.1,
     "graphed small-bf16 / te": 1.0,
     "graphed small-bf16 / its kernels": 1.1,
     "ops mlp / LayerNormMLP": 1 / 1.03,

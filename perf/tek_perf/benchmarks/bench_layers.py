@@ -36,3 +36,13 @@ def test_graphed_step(contest, name):
     sides = on_both(lambda te: layers.engine_step(te, *problem, graphed=True))
     sides["torch"] = lambda: layers.torch_step(shapes.LAYERS[size], contest.device)
     contest.run(f"graphed {name}", sides, fallback="torch")
+
+
+@pytest.mark.full
+def test_captured_step(contest):
+    import tek.pytorch as te
+    from tek_perf.steps import captured, layers
+
+    problem = te, shapes.LAYERS["small"], shapes.RECIPES["delayed"], contest.device
+    sides = {"tek": lambda: captured(layers.engine_step(*problem)), "eager": lambda: layers.engine_step(*problem)}
+    contest.run("captured small-delayed", sides)

@@ -51,6 +51,17 @@ def scope(te: ModuleType, recipe: str, **options: Any) -> Callable[[], contextli
     return lambda: te.autocast(enabled=True, recipe=chosen)
 
 
+def captured(step: Step) -> Step:
+    """All of a step as one CUDA graph, so that its replay does not go through autograd."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step.call(None)
+    with torch.cuda.graph(graph, stream=stream):
+        step.call(None)
+    return Step(lambda _: graph.replay(), lambda: step)  # which keeps the tensors that the graph reads
+
+
 def training_step(forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
     """Forward and backward, into gradients that are freed first, as `zero_grad` does."""
     upstream: list[Tensor] = []

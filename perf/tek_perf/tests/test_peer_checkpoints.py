@@ -19,10 +19,12 @@ LAYERS = {
 def train(te, layer, indices):
     for index in indices:
         torch.manual_seed(index)
-        x = (steps.normal(torch.device("cuda"), 128, 2, 128) * (1 + index)).requires_grad_()
+        # Both now, since TE's attention moves the generator even with no dropout.
+        x, grad = steps.normal(torch.device("cuda"), 2, 128, 2, 128)
+        x = (x * (1 + index)).requires_grad_()
         with steps.scope(te, "DelayedScaling", amax_history_len=8)():
             y = layer(x)
-        y.backward(torch.randn_like(y))
+        y.backward(grad)
     return y.detach().float(), x.grad.float()
 
 

@@ -41,7 +41,7 @@ class Stage(NamedTuple):
 
 def _layer_counts(given: Any, chunks: int, callables: int) -> list[int]:
     counts = [callables // chunks] * chunks if given is None else given
-    whole = isinstance(counts, Sequence) and all(isinstance(n, numbers.Integral) and n >= 0 for n in counts)
+    whole = isinstance(counts, Sequence) and all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in counts)
     if not whole or len(counts) != chunks or sum(counts) != callables:
         raise ValueError(
             f"_num_layers_per_chunk is {given!r}; accepted: a count for each of the {chunks} chunks of _order, "
@@ -52,11 +52,11 @@ def _layer_counts(given: Any, chunks: int, callables: int) -> list[int]:
 
 def _kind(entry: Any) -> tuple[str, int]:
     """c is a forward pass of chunk c, which counts from 1; -c is a backward pass; -c - 0.5 its weight gradients."""
-    if isinstance(entry, numbers.Real) and abs(entry := float(entry)) >= 1:
-        if entry % 1 == 0:
-            return "forward" if entry > 0 else "backward", int(abs(entry)) - 1
-        if entry < 0 and entry % 1 == 0.5:
-            return "wgrad", -math.ceil(entry) - 1
+    value = float(entry) if isinstance(entry, numbers.Real) else 0.0
+    if abs(value) >= 1 and value % 1 == 0:
+        return "forward" if value > 0 else "backward", int(abs(value)) - 1
+    if value < -1 and value % 1 == 0.5:
+        return "wgrad", -math.ceil(value) - 1
     raise ValueError(f"_order holds {entry!r}; accepted: c, -c or -c - 0.5 for a chunk c from 1 on")
 
 
