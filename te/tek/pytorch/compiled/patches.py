@@ -10,14 +10,16 @@ import torch
 
 def apply(forward: Any, backward: Any) -> None:
     if "torch._inductor.lowering" in sys.modules:
-        _never_reuse_inputs(forward)
+        _lower(forward)
     _partition(backward)
 
 
 @functools.cache
-def _never_reuse_inputs(op: Any) -> None:
+def _lower(op: Any) -> None:
     """Inductor overwrites a buffer after its last reader. The backward op is listed as one, but the partitioner may
     give that a recomputed copy, as after a checkpoint, while the tape still refers to the original.
+
+    Inductor also overlooks the tag `cudagraph_unsafe` on an op that is an effect, and would capture it.
     """
     from torch._inductor.lowering import lowerings
     from torch._inductor.virtualized import V
@@ -28,6 +30,8 @@ def _never_reuse_inputs(op: Any) -> None:
     def lower(token: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         start = len(V.graph.operations)
         result = original(token, target, *args, **kwargs)
+        if getattr(target, "namespace", None) == op.namespace:
+            V.graph.disable_cudagraphs_reason = "tek's modules keep state on the host (use make_graphed_callables)"
         nodes: list[Any] = V.graph.operations[start:] if target is op else []
         for node in nodes:
             if getattr(node, "op_overload", None) is op:
