@@ -5,7 +5,7 @@ of elements, those of one list have one type, and none needs to be aligned. Kern
 addresses. `flag` is an int32[1].
 
 `ADAM`, with options `Adam`, reads `grad` and updates `exp_avg`, `exp_avg_sq`, and `param`, `master` or both.
-- The weight is read from `master`, unless there is none or `param` is FP32.
+- The weight is read from `master`, unless there is none or `param` is FP32. A `copy` of it is only written.
 - An int16 `master` is what a BF16 `param` lacks of the FP32 weight: the weight's bits less the parameter's.
 - A moment or master with a list `NAME_scale` is FP16 or E4M3 (uint8) times that scale, which follows its amax.
 - A uint8 `param` is FP8, cast with `param_scale`. `param_amax` is raised, and `param_scale_inv` is written.

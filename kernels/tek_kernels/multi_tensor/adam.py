@@ -91,6 +91,7 @@ def _update_block(
     elif type_of(LISTS, "param") == "uint8":
         amax, p = _raised(amax, p, place[2]), encode_fp8(p * given[3], given[4], ARCH)
     store(place, LISTS, "param", p, ARCH)
+    store(place, LISTS, "copy", states[2], ARCH)
     for state in tl.static_range(3):
         _store_state(place, (states[0], states[1], remainder)[state], given[2][state], LISTS, state, ARCH)
     return amax

@@ -16,7 +16,7 @@ def _adam_lists(options: Adam, inputs: Mapping[str, Array]) -> Lists:
     """Which types a list may have depends on the lists beside it."""
     if options.fmt not in ("e4m3", "e5m2"):
         raise ValueError(f"multi_tensor_adam: fmt is {options.fmt!r}; accepted: 'e4m3', 'e5m2'")
-    types = {"grad": _FLOATS, "param": _FLOATS} | dict.fromkeys(_FP8_PARAM + _SCALES, (NUMBER,))
+    types = dict.fromkeys(("grad", "param", "copy"), _FLOATS) | dict.fromkeys(_FP8_PARAM + _SCALES, (NUMBER,))
     types |= {name: tuple(LARGEST) if f"{name}_scale.0" in inputs else _FLOATS for name in SCALED}
     required = ["grad", "exp_avg", "exp_avg_sq", "param" if "param.0" in inputs else "master"]
     if any(f"{name}.0" in inputs for name in _FP8_PARAM):
@@ -31,7 +31,7 @@ def _adam_lists(options: Adam, inputs: Mapping[str, Array]) -> Lists:
 
 def plan_adam(options: Adam, inputs: Mapping[str, Array], arch: int) -> Plan:
     lists = _adam_lists(options, inputs)
-    updated = lists.members("param", *SCALED, *_SCALES, *_FP8_PARAM[1:], *["grad"] * ("inv_scale" in inputs))
+    updated = lists.members("param", "copy", *SCALED, *_SCALES, *_FP8_PARAM[1:], *["grad"] * ("inv_scale" in inputs))
     if not lists.members(*_SCALES):
         launch = lists.launch("adam:adam_kernel", options, arch, FMT=options.fmt, MEASURE=False)
         return Plan(inputs, {}, (launch,), updated=updated, tables=lists.tables)

@@ -101,7 +101,7 @@ def adam(xp: Arrays, options: Adam, **inputs: Tensor) -> Tensors:
         # torch's FP32 root on the CPU is not always the nearest.
         root = xp.astype(xp.sqrt(xp.astype(v * _correction(beta2, count), "float64")), "float32")
         p = p - lr * (xp.div(m * _correction(beta1, count), root + eps) + decay * p)
-        return _stored(xp, x, values | {"exp_avg": m, "exp_avg_sq": v, "param": p, "master": p}, options.fmt)
+        return _stored(xp, x, values | {"exp_avg": m, "exp_avg_sq": v, "param": p, "master": p, "copy": p}, options.fmt)
 
     return _each(inputs, step, "flag" in inputs and inputs["flag"].item() == 1)
 

@@ -62,7 +62,7 @@ CALLS = {
     "adam-remainders": Call(ADAM, _ADAM, _adam(_FP32, _BF16, "int16")),
     "adam-scaled": Call(ADAM, _ADAM, _adam(_BF16, _BF16, "scaled float16", "scaled uint8", "scaled float16")),
     "adam-scaled-float32": Call(ADAM, _ADAM, _adam(_FP32, _FP32, _FP32, _BF16, "scaled uint8")),
-    "adam-master-alone": Call(ADAM, _ADAM, _adam(_BF16, "", _FP32)),
+    "adam-master-alone": Call(ADAM, _ADAM, _adam(_BF16, "", _FP32) | {"copy": _FP32}),
     "adam-e4m3": Call(ADAM, _ADAM, _adam(_BF16, "uint8", _FP32)),
     "adam-e5m2": Call(ADAM, _ADAM._replace(fmt="e5m2"), _adam(_FP32, "uint8", _FP32)),
     "adam-capturable": Call(ADAM, _ADAM, _adam(_FP16, _FP16, _FP32), _ON_DEVICE),

@@ -64,6 +64,14 @@ def adam_options(lr: float, beta1: float, beta2: float, eps: float, step: int, d
     return Adam(float(lr), float(beta1), float(beta2), float(eps), step, *decays)
 
 
+def _adam_lists(tensor_lists: _Lists) -> TensorLists:
+    """A master is the weight here even beside an FP32 parameter, where the op would take it for the copy."""
+    lists = dict(_by_name(tensor_lists, _ADAM, 1))
+    if "master" in lists and all(getattr(x, "dtype", None) is torch.float32 for x in lists["param"]):
+        lists["copy"] = lists.pop("param")
+    return lists
+
+
 def _counted(step: int, bias_correction: int) -> int:
     if bias_correction and step < 1:
         raise ValueError(f"step is {step}; accepted: 1 or more, with bias_correction")
@@ -88,7 +96,7 @@ def multi_tensor_adam(
     Masters in int16 are the remainders of BF16 parameters.
     """
     options = adam_options(lr, beta1, beta2, epsilon, _counted(step, bias_correction), mode, weight_decay)
-    Call(ADAM, options, _by_name(tensor_lists, _ADAM, 1)).run()
+    Call(ADAM, options, _adam_lists(tensor_lists)).run()
 
 
 multi_tensor_adam_param_remainder = multi_tensor_adam
@@ -134,7 +142,7 @@ def multi_tensor_adam_capturable(
     """
     options = adam_options(0.0, beta1, beta2, epsilon, 0, mode, weight_decay)
     on_device = {"lr_tensor": lr, "step_tensor": step if bias_correction else None, "inv_scale": inv_scale}
-    Call(ADAM, options, _by_name(tensor_lists, _ADAM, 1), flag=noop_flag, **on_device).run()
+    Call(ADAM, options, _adam_lists(tensor_lists), flag=noop_flag, **on_device).run()
 
 
 multi_tensor_adam_capturable_master = multi_tensor_adam_capturable

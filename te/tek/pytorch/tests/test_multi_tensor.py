@@ -65,6 +65,11 @@ def test_the_adam_functions_take_the_optimizers_step(device, flag):
     apply(opt.multi_tensor_adam, flag, lists[:4], *HYPER, 1, 1, 1, 0.2)
     assert_same(lists[1], want)
 
+    lists, _ = adam_lists(device, FP32)
+    torch._foreach_zero_(lists[1])
+    apply(opt.multi_tensor_adam, flag, lists, *HYPER, 1, 1, 1, 0.2)
+    assert_same((lists[1], lists[4]), (want, want))
+
     lists, _ = adam_lists(device, FP16)
     lists[0] = [4 * grad for grad in lists[0]]
     lr, step, inv_scale = (torch.tensor([x], device=device) for x in (HYPER[0], 1, 0.25))
