@@ -31,4 +31,4 @@ def test_softmax(jax_contest, kind, direction):
     from tek_perf.jax_attention import copy_step, softmax_step
 
     sides = {OURS: lambda: softmax_step(SCORES, SoftmaxFusionType(kind), direction), COPY: lambda: copy_step(SCORES)}
-    jax_contest.run("kernel", sides, kernel=True)
+    jax_contest.run("kernel", sides, kernel=True, rounds=15, calls=50)

@@ -52,19 +52,15 @@ ON_CUDNN = {
     "window-of-one": call(Attention(window=(0, 0))),
     "256": call(sizes=(256, 256)),
     "192-128": call(sizes=(192, 128)),
-    "padding": call(CAUSAL, RAGGED),
-    "padding-empty": call(Attention(), (70, 9, 0, 5), (33, 80, 4, 0)),
-    "padding-unseeing-window": call(Attention(window=(8, 0)), OTHER, RAGGED),
     "bias-1hss": biased("1hqk"),
     "bias-1hss-plain": biased("1hqk", Attention(), (40,) * 3, (136,) * 3),
 }
 #: And the backward pass of these.
 BACKWARD_ON_CUDNN = {
     "sink": call(Attention(window=(16, 0)), extras=SINK),
-    "off-by-one-padding": call(CAUSAL, RAGGED, extras=SINK, how={"off_by_one": True}),
-    "max-logit": call(replace(CAUSAL, max_logit=True), RAGGED),
+    "off-by-one": call(extras=SINK, how={"off_by_one": True}),
+    "max-logit": call(replace(CAUSAL, max_logit=True)),
     "fp8": Call(OP_CASES["fp8"]),
-    "fp8-192-128": Call(OP_CASES["fp8-192-128"]),
 }
 _OF_THE_OP = ("thd-sink", "padding-fp32", "bottom-right", "two-sided-window", "thd-192-128", "thd-256-window", "512")
 _OF_THE_OP += ("thd-cross", "bias-b1ss-pre-scale", "bias-bhss", "bias-11ss-thd", "bias-111s", "dropout", "fp8-thd-sink")
@@ -74,6 +70,12 @@ CASES = {
     **{f"op-{name}": Call(OP_CASES[name]) for name in _OF_THE_OP},
     "one-query": call(BOTTOM_RIGHT, (1, 1), (50, 50)),
     "more-queries": call(BOTTOM_RIGHT, (136, 136), (40, 40)),
+    "padding": call(CAUSAL, RAGGED),
+    "padding-empty": call(Attention(), (70, 9, 0, 5), (33, 80, 4, 0)),
+    "padding-unseeing-window": call(Attention(window=(8, 0)), OTHER, RAGGED),
+    "off-by-one-padding": call(CAUSAL, RAGGED, extras=SINK, how={"off_by_one": True}),
+    "max-logit-padding": call(replace(CAUSAL, max_logit=True), RAGGED),
+    "fp8-192-128": Call(OP_CASES["fp8-192-128"]),
     "padding-ids": call(CAUSAL, RAGGED, how=IDS),
     "padding-mask": call(BOTTOM_RIGHT, RAGGED, OTHER, how=MASK),
     "arbitrary": Call(OP_CASES["mask"], **MASK),

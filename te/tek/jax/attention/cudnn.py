@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from tek.jax.attention.settings import Named, Settings
 from tek.jax.private import cudnn_attention as xla
 
-_KNOWN = {"q", "k", "v", "out", "dout", "lse", "bias", "sink", "lengths_q", "lengths_kv"}
+_KNOWN = {"q", "k", "v", "out", "dout", "lse", "bias", "sink"}
 _OLDEST = 91000
 
 
@@ -23,7 +23,7 @@ def _version() -> int:
 def why_not(settings: Settings, inputs: Named, backward: bool, arch: int) -> str:
     """Why cuDNN cannot run this pass; empty if it can. XLA would only find out as it compiles, and fail."""
     options, q, k, v, bias = settings.options, inputs["q"], inputs["k"], inputs["v"], inputs.get("bias")
-    (left, right), padded = options.window, "lengths_q" in inputs
+    left, right = options.window
     queries, keys, sizes = q.shape[1], k.shape[1], (q.shape[3], v.shape[3])
     conditions = {
         "NVTE_FUSED_ATTN is 0": settings.cudnn,
@@ -31,7 +31,8 @@ def why_not(settings: Settings, inputs: Named, backward: bool, arch: int) -> str
         "it needs FP16 or BF16": q.dtype != jnp.float32,
         "XLA fixes its dropout's seed while compiling": not options.dropout,
         "XLA pads each packed segment's statistics to a whole row": not settings.slots,
-        "it is not given a score_mod, a mask or segment ids": not options.score_mod and inputs.keys() <= _KNOWN,
+        "it leaves padding unwritten, and lets a NaN there reach the gradients": "lengths_q" not in inputs,
+        "it is not given a score_mod or segment ids": not options.score_mod and inputs.keys() <= _KNOWN,
         "its backward pass is not deterministic": not (backward and settings.deterministic),
         "XLA gives it no sink": backward or "sink" not in inputs,
         "it does not give the largest logit": backward or not options.max_logit,
@@ -43,12 +44,12 @@ def why_not(settings: Settings, inputs: Named, backward: bool, arch: int) -> str
         "it needs a positive scale": (options.scale or 0) > 0,
         "it needs more than one query and key": min(queries, keys) > 1 and q.size > 0,
         "XLA gives it only causal windows": right == 0 or (left, right) == (-1, -1),
-        "XLA gives it only a top-left diagonal": not options.bottom_right or (queries == keys and not padded),
+        "XLA gives it only a top-left diagonal": not options.bottom_right or queries == keys,
         "it needs no more queries than keys under a causal mask": right < 0 or queries <= keys,
         "it needs a post-scale bias of q's type and shape [1, heads, queries, keys], with even lengths": bias is None
         or (
             (bias.shape, bias.dtype) == ((1, q.shape[2], queries, keys), q.dtype)
-            and not (options.pre_scale_bias or padded or queries % 2 or keys % 2)
+            and not (options.pre_scale_bias or queries % 2 or keys % 2)
         ),
         "it is not given arrays of 2^31 elements": max(x.size for x in inputs.values()) < 2**31,
     }
@@ -58,52 +59,33 @@ def why_not(settings: Settings, inputs: Named, backward: bool, arch: int) -> str
 
 def _arguments(settings: Settings, inputs: Named, backward: bool) -> tuple[list[jax.Array], dict[str, Any]]:
     options, nothing = settings.options, jnp.zeros(0, inputs["q"].dtype)
-    (left, right), padded = options.window, "lengths_q" in inputs
-    lengths = [
-        jnp.clip(inputs[f"lengths_{side}"], 0, inputs[side[0]].shape[1]) if padded else nothing for side in ("q", "kv")
-    ]
-    names = ["PADDING"] * padded + ["CAUSAL"] * (right == 0)
-    return [*(inputs[name] for name in "qkv"), inputs.get("bias", nothing), *lengths, *[nothing] * 4], {
+    left, right = options.window
+    return [*(inputs[name] for name in "qkv"), inputs.get("bias", nothing), *[nothing] * 6], {
         "scale": options.scale,
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": ("bias" in inputs, backward and options.bias_grad),
-        "mask_type": xla.MaskType["_".join(names) or "NO_MASK"],
+        "mask_type": xla.MaskType.CAUSAL if right == 0 else xla.MaskType.NO_MASK,
         "layout": xla.AttentionLayout.BTNH.value,
         "sliding_window_length": left + 1 if 0 <= left < inputs["q"].shape[1] - 1 else None,
     }
 
 
-def _active(settings: Settings, inputs: Named) -> tuple[jax.Array, jax.Array]:
-    """The queries that see a key, and the real keys, as [batch, tokens, 1, 1]. cuDNN may leave the rest unwritten."""
-    rows, columns = (inputs[f"lengths_{side}"][:, None, None, None] for side in ("q", "kv"))
-    row, column = (jnp.arange(inputs[name].shape[1])[None, :, None, None] for name in "qk")
-    left = settings.options.window[0]
-    nearest = jnp.maximum(row - left, 0) if 0 <= left < 2**31 else 0
-    return (row < rows) & (nearest < columns), (column < columns) & (rows > 0)
-
-
 def _forward(settings: Settings, inputs: Named) -> Named:
     operands, parameters = _arguments(settings, inputs, backward=False)
     out, lse = xla._dot_product_attention_fwd_p.bind(*operands, **parameters, is_training=True)
-    if "lengths_q" in inputs:
-        seeing, _ = _active(settings, inputs)
-        out, lse = jnp.where(seeing, out, 0), jnp.where(seeing[..., 0].mT, lse, -math.inf)
     return {"out": out, "lse": lse}
 
 
 def _backward(settings: Settings, inputs: Named) -> Named:
     operands, parameters = _arguments(settings, inputs, backward=True)
     out, dout, lse = inputs["out"], inputs["dout"], inputs["lse"]
-    if inputs.keys() & {"lengths_q", "bias"}:  # a query that sees no key has -inf, which cuDNN would subtract from -inf
+    if "bias" in inputs:  # a query from which it hides every key has -inf, which cuDNN would subtract from -inf
         lse = jnp.where(lse == -math.inf, 0.0, lse)
     found = xla._dot_product_attention_bwd_p.bind(*operands, lse, out, dout, **parameters)
-    results, seeing = dict(zip(("dq", "dk", "dv", "dbias"), found, strict=False)), jnp.ones((), bool)
-    if "lengths_q" in inputs:
-        seeing, real = _active(settings, inputs)
-        results |= {name: jnp.where(seeing if name == "dq" else real, x, 0) for name, x in results.items()}
+    results = dict(zip(("dq", "dk", "dv", "dbias"), found, strict=False))
     if "sink" in inputs:  # it is part of `lse` and `out`, so cuDNN need not know of it
-        delta = jnp.where(seeing, out.astype(jnp.float32) * dout.astype(jnp.float32), 0).sum(-1).mT
+        delta = (out.astype(jnp.float32) * dout.astype(jnp.float32)).sum(-1).mT
         share = jnp.exp(jnp.minimum(inputs["sink"].astype(jnp.float32)[None, :, None] - lse, 0))
         results["dsink"] = -(share * delta).sum(2)
     return results

@@ -87,7 +87,8 @@ def attend(settings: Settings, inputs: Named, backward: bool) -> Named:
         shared = [axis for axis, size in enumerate(bias.shape) if size != found["dbias"].shape[axis]]
         found["dbias"] = found["dbias"].sum(shared).astype(bias.dtype)
     results = {name: found[name].reshape(x.shape) for name, x in results_of(options, inputs, backward).items()}
-    if wrong is not None and not backward:  # traced values cannot raise an error
-        out = results["out"]
-        results["out"] = out.at[:, :1].set(jnp.where(wrong[:, None, None, None], math.nan, out[:, :1]))
+    if wrong is not None and not backward:
+        # Traced values cannot raise an error. Spoiling one token would save a pass, but XLA fails to compile an update
+        # of a slice of a custom call's result.
+        results["out"] = jnp.where(wrong[:, None, None, None], math.nan, results["out"])
     return results
