@@ -74,14 +74,26 @@ class _Stored:
         return self._dgrad.multiply(grad, copy, shape, k, *options)
 
 
+def _follow_freezing(weight: QuantizedTensor) -> None:
+    """A frozen weight keeps one copy. Thawed, it gets the other back, as a model that loads it would."""
+    if not weight.requires_grad:
+        if weight._has("row") and weight._has("col"):
+            weight.update_usage(columnwise_usage=False)
+    elif weight._quantizer.columnwise_usage and not weight._has("col") and torch.is_grad_enabled():
+        whole = weight._quantizer.quantize(weight.detach())
+        whole._compact()
+        for name in weight._COPIES["col"].values():
+            setattr(weight, name, getattr(whole, name))
+
+
 def for_weight(q: Quantizers, weight: QuantizedTensor, dtype: torch.dtype) -> Quantizers:
     """Quantizers for `weight` itself: its bytes if `quantized_model_init` made it in their format, or its values."""
     caster = getattr(q.weight, "_fresh", q.weight)  # stored bytes need no cache
     primary = getattr(weight._quantizer, "_primary", False)
+    if primary and isinstance(weight, torch.nn.Parameter):
+        _follow_freezing(weight)
     if not (primary and isinstance(caster, Caster | Split) and _holds(weight, "row", caster.forms[0])):
         quantizes = any(getattr(caster, "forms", ()))
         return q._replace(weight=_Dequantizing(q.weight, weight.dtype if quantizes else dtype))
-    if not weight.requires_grad and weight._has("col") and isinstance(weight, torch.nn.Parameter):
-        weight.update_usage(columnwise_usage=False)  # a frozen weight keeps one copy
     stored = _Stored(caster, q.dgrad, weight)
     return q._replace(weight=stored, dgrad=stored if stored.lazy else q.dgrad)

@@ -59,6 +59,12 @@ class WeightedModule(TransformerEngineBaseModule):
         super().__setstate__({"fuse_wgrad_accumulation": False, "wgrad_store": WeightGradStore(False), **state})
         self._link_weights()
 
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """A quantized weight that is tied to this module, or handed to it, follows its delayed scale."""
+        super().register_parameter(name, param)
+        if isinstance(param, QuantizedTensor) and name in getattr(self, "weight_names", ()):
+            self._link_weights()
+
     def _initialize(self) -> None:
         raise NotImplementedError
 

@@ -99,9 +99,9 @@ def is_custom(x: Any = None) -> bool:
     return isinstance(x, QuantizedTensorStorage) and bool(getattr(x, "custom", not x._is_built_in()))
 
 
-def _buffers(key: str, x: QuantizedTensor) -> dict[str, Tensor]:
+def _buffers(key: str, x: QuantizedTensor, sides: Sequence[str] = ("row", "col")) -> dict[str, Tensor]:
     """Each buffer, under a key that names its format."""
-    parts = {side: x._part(side) for side in ("row", "col")}
+    parts = {side: x._part(side) for side in sides}
     return {
         f"{key}{BUFFERS}{part._format()}.{side}.{name}": array
         for side, part in parts.items()
@@ -123,8 +123,14 @@ def plain_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore_buffers(key: str, weight: Any, saved: Mapping[str, Tensor]) -> None:
-    """Overwrite a weight with the buffers that `plain_state_dict` gave, if those are all of its own."""
-    own = _buffers(key, weight) if isinstance(weight, QuantizedTensor) else {}
-    if all(name in saved and (saved[name].shape, saved[name].dtype) == (x.shape, x.dtype) for name, x in own.items()):
+    """Overwrite each copy of a weight whose buffers `plain_state_dict` gave. A frozen weight's has only the rows."""
+    if not (isinstance(weight, QuantizedTensor) and weight._is_built_in()):
+        return
+    layouts = {name: (x.shape, x.dtype) for name, x in saved.items()}
+    for side in ("row", "col"):
+        own = _buffers(key, weight, [side])
+        if any(layouts.get(name) != (x.shape, x.dtype) for name, x in own.items()):
+            break
         for name, x in own.items():
             x.copy_(saved[name])
+    post_all_gather_processing(weight)

@@ -285,3 +285,52 @@ def test_a_weight_that_changes_before_its_backward_pass_is_noticed(device):
         layer.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["nvfp4-1d", "hybrid"])
+@pytest.mark.parametrize("form", [dict, utils.plain_state_dict])
+@pytest.mark.parametrize("saved_at", [1, 2])
+def test_a_weight_that_was_frozen_for_a_while_resumes_bit_for_bit(device, kind, form, saved_at):
+    recipe = KINDS[kind]()
+    first, second = (build(recipe, device, seed=seed) for seed in (0, 1))
+    first.weight.requires_grad_(False)
+    run(first, recipe, device, [0])
+    first.weight.requires_grad_()
+    run(first, recipe, device, range(1, saved_at))
+    second.load_state_dict(form(first.state_dict()))
+    found = []
+    for layer in (first, second):
+        torch.manual_seed(2)
+        found.append(run(layer, recipe, device, range(saved_at, 4)))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_a_shared_delayed_weight_resumes_bit_for_bit(device, owner):
+    first, second = (torch.nn.Sequential(*(build(delayed(), device, seed=seed) for _ in "ab")) for seed in (0, 1))
+    for model in (first, second):
+        model[1 - owner].weight = model[owner].weight
+    run(first, delayed(), device, range(2))
+    second.load_state_dict(first.state_dict())
+    for model in (first, second):
+        run(model, delayed(), device, range(2, 5))
+    assert_same(*(model[0].weight.dequantize() for model in (first, second)))
+    assert_same(*([layer.get_fp8_meta_tensors() for layer in model] for model in (first, second)))
+
+
+def test_a_weight_handed_to_another_module_follows_that_ones_scale(device):
+    layer = build(delayed(), device)
+    layer.weight = build(delayed(), device, seed=1).weight
+    run(layer, delayed(), device, range(3))
+    assert layer.weight._scale_inv < 0.1
+
+
+@pytest.mark.parametrize("kind", ["current", "mxfp8", "hybrid"])
+def test_a_weight_can_be_viewed_and_saved_in_inference_mode(device, kind):
+    layer = build(KINDS[kind](), device)
+    values = layer.weight.dequantize().detach()
+    with torch.inference_mode():
+        assert_same(layer.state_dict()["weight"].dequantize(), values)
+        assert_same(layer.weight.T, values.T)
+        assert_same(layer.weight[1], values[1])
+        assert_same(layer.weight.split(8)[1], values[8:16])
