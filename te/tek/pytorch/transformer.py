@@ -16,6 +16,7 @@ from tek.pytorch.module.weighted import Initializer
 from tek.pytorch.onnx import functional
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.traced import INLINE, Result, compilable, exporting
+from tek.pytorch.watch import watch
 
 
 def _sum(a: Tensor, b: Tensor) -> Tensor:
@@ -86,6 +87,7 @@ class TransformerLayer(Block):
         super().__init__()
         self.layer_type = checks.choice("layer_type", layer_type, ("encoder", "decoder"))
         self.hidden_dropout = checks.probability("hidden_dropout", hidden_dropout)
+        name = watch.named(name)
         self.name, self.layer_number, self.attn_input_format = name, layer_number, attn_input_format
         self.self_attn_mask_type, self.enc_dec_attn_mask_type = self_attn_mask_type, enc_dec_attn_mask_type
         self.window_size, self.enc_dec_window_size = window_size, enc_dec_window_size

@@ -188,7 +188,7 @@ def test_logging_every_statistic_changes_no_result(session, device, recipe):
     )
     assert_same(train(model, inside(recipe, model), batches), expected)
     logged = session.step()
-    parts = ["self_attention.layernorm_qkv", "self_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2"]
+    parts = ["self_attention.layernorm_linear_qkv", "self_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2"]
     for name in (f"block.{part}_{tensor}" for part in parts for tensor in OPERANDS):
         share = logged[f"{name}_l2_norm"] ** 2 / 2048  # at least the mean square
         assert 0 < logged[f"{name}_mse"] < share / 4 and 0 < logged[f"{name}_mse_columnwise"] < share / 4, name
@@ -240,16 +240,26 @@ def test_a_recomputed_pass_counts_once(session, device, reentrant):
     assert list(session.step().values()) == pytest.approx([np.abs(array(one)).sum() for one in (x, grad)])
 
 
-def test_layers_are_named_by_count_or_by_the_package_and_debugging_can_end(session, device):
+def test_the_parts_of_a_layer_without_a_name_have_tes_names(session, device):
     session.start(LogTensorStats={"tensors": ["weight"], "stats": ["max"]})
+    last, block = make_layer(device), transformer(device, layer_type="decoder")
+    x = randn(16, 2, WIDTH, device=device)
+    last(block(x, encoder_output=x))
+    parts = ["self_attention.layernorm_linear_qkv", "self_attention.proj", "inter_attention.layernorm_linear_q"]
+    parts += ["inter_attention.linear_kv", "inter_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2"]
+    assert set(session.step()) == {"Layer_1_weight_max", *(f"Layer_2.{part}_weight_max" for part in parts)}
+
+
+def test_layers_are_named_by_count_or_by_the_package_and_debugging_can_end(session, device):
     model = torch.nn.Sequential(make_layer(device), te.LayerNormMLP(WIDTH, WIDTH, device=device).bfloat16())
+    session.start(LogTensorStats={"tensors": ["weight"], "stats": ["max"]})
     model(batch(device)[0])
     assert list(session.step()) == [f"{name}_weight_max" for name in ("Layer_1", "Layer_2.fc1", "Layer_2.fc2")]
     session.api.infer_and_assign_layer_names(model)
     model(batch(device)[0])
     assert list(session.step()) == [f"{name}_weight_max" for name in ("model.0", "model.1.fc1", "model.1.fc2")]
     session.api.end_debug()
-    assert watch.wrap is None
+    assert watch.wrap is None and make_layer(device).name is None
 
 
 @pytest.mark.parametrize(

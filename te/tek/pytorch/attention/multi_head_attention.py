@@ -15,11 +15,21 @@ from tek.pytorch.module import LayerNormLinear, Linear, checks
 from tek.pytorch.module.weighted import Initializer
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.traced import INLINE, Result, compilable
+from tek.pytorch.watch import watch
 from tek_kernels.rope import Rope
+
+#: Debug configurations and recipes' roles know these children by other names than their attributes'.
+_NAMES = {
+    "layernorm_qkv": "layernorm_linear_qkv",
+    "qkv": "linear_qkv",
+    "layernorm_query": "layernorm_linear_q",
+    "query_layer": "linear_q",
+    "key_value": "linear_kv",
+}
 
 
 def _child(parent: str | None, name: str) -> str | None:
-    return parent and f"{parent}.{name}"
+    return parent and f"{parent}.{_NAMES.get(name, name)}"
 
 
 class MultiheadAttention(Block):
@@ -82,6 +92,7 @@ class MultiheadAttention(Block):
         width = checks.size("kv_channels", hidden_size // heads if kv_channels is None else kv_channels)
         self.attention_type = checks.choice("attention_type", attention_type, ("self", "cross"))
         self.tp_size = checks.tensor_parallel_size(tp_group, tp_size, True)
+        name = watch.named(name)
         self.name, self.qkv_format, self.layer_number = name, qkv_format, 1 if layer_number is None else layer_number
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
         self.input_layernorm, self.return_bias = input_layernorm, return_bias

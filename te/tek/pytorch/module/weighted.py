@@ -46,7 +46,7 @@ class WeightedModule(TransformerEngineBaseModule):
         delay_wgrad_compute: bool,
         get_rng_state_tracker: Callable[[], Any] | None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(watch.named(name))
         self.use_bias, self.return_bias, self.apply_bias = bool(bias), return_bias, bias and not return_bias
         self.fuse_wgrad_accumulation = bool(fuse_wgrad_accumulation)
         self.wgrad_store = WeightGradStore(delay_wgrad_compute)

@@ -104,7 +104,7 @@ def test_the_factory_is_asked_once_for_each_tensor_by_name(device):
 
     model = build("TransformerLayer", device, name="block")
     train(model, inside(CustomRecipe(factory), model), batches(device, 2))
-    names = ("self_attention.layernorm_qkv", "self_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2")
+    names = ("self_attention.layernorm_linear_qkv", "self_attention.proj", "layernorm_mlp.fc1", "layernorm_mlp.fc2")
     kinds = ("input", "weight", "grad_output")
     assert asked == [QuantizerRole("linear", kind, f"block.{name}") for name in names for kind in kinds]
 
