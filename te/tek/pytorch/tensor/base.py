@@ -194,7 +194,7 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if func.is_view and torch.is_inference_mode_enabled() and not first.is_inference():
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             # torch gives a view its base's version counter, which an inference tensor cannot take.
             with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
                 return cls.__torch_dispatch__(func, types, args, kwargs)
