@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tek.jax import manual, rules
 from tek.jax.arrays import JAX
-from tek.jax.primitive import without_mesh
+from tek.jax.primitive import partitioned, without_mesh
 from tek.jax.sharding import axis_names, get_padded_spec
 from tek_kernels import host
 from tek_kernels.dequantize import DEQUANTIZE
@@ -152,10 +152,4 @@ class Problem:
 
         # `custom_partitioning` refuses array constants, such as the Hadamard transform's signs. `jit` hides them.
         whole = jax.jit(lambda arrays: self.whole(run, arrays))
-        call: Any = custom_partitioning(lambda arrays: whole(arrays))
-        call.def_partition(
-            partition,
-            infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-            sharding_rule=self._propagation(),
-        )
-        return call(inputs)
+        return partitioned(whole, partition, sharding_rule=self._propagation())(inputs)

@@ -1,6 +1,5 @@
 """Where a block's activations lie on a mesh, which settles what tensor and sequence parallelism and FSDP gather."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,10 @@ from tek.jax.quantize.tensor import LogicalAxes
 from tek.jax.sharding import (
     active_mesh,
     axis_names,
+    get_mesh_axis_size,
     global_mesh_resource,
     resolve_logical_axes,
+    where_even,
     with_sharding_constraint,
 )
 
@@ -30,20 +31,15 @@ class Tokens(NamedTuple):
         mesh, roles = active_mesh(), global_mesh_resource()
         if names or mesh.empty or mesh.manual_axes:
             return resolve_logical_axes(names, x.ndim)
-        tokens = [
+        tokens: list[Any] = [
             axis_names(roles.dp_resource, roles.fsdp_resource) or _FREE,
             sequence if roles.tpsp_resource else _FREE,
         ]
         if x.ndim != 3:
             tokens = [_FREE] * (x.ndim - 1)
-
-        def if_even(entry: Any, size: int) -> Any:
-            if entry is _FREE or not set(axis_names(entry)) <= set(mesh.axis_names):
-                return _FREE
-            return _FREE if size % math.prod(mesh.shape[name] for name in axis_names(entry)) else entry
-
-        entries = [*map(if_even, tokens[:: 1 if self.batch_first else -1], x.shape), _FREE]
-        return None if all(entry is _FREE for entry in entries) else PartitionSpec(*entries)
+        tokens = [e if e is not _FREE and set(axis_names(e)) <= set(mesh.axis_names) else _FREE for e in tokens]
+        entries = where_even([*tokens[:: 1 if self.batch_first else -1], _FREE], x.shape, mesh)
+        return None if all(entry is _FREE for entry in entries) else entries
 
     def _outer(self, x: Any) -> PartitionSpec | None:
         names = self.outer if self.outer and len(self.outer) == x.ndim else None
@@ -60,7 +56,7 @@ class Tokens(NamedTuple):
     def wide(self, x: jax.Array, names: LogicalAxes = None) -> NamedSharding | None:
         """Of an array with the tokens of x, between a block's GEMMs. Axes that leave the tokens go to the features."""
         mesh, spec = active_mesh(), self._spec(x, names or self.inner, None)
-        if spec is None or mesh.manual_axes:
+        if spec is None or not mesh.are_all_axes_auto:
             return None
         if not names:
             before, after = ([entry for entry in own or () if entry is not _FREE] for own in (self._outer(x), spec))
@@ -74,13 +70,21 @@ def constrain(x: jax.Array, tokens: tuple[int, ...], lead: int, wide: NamedShard
     if wide is None:
         return x
     (*rows, last), cols = wide.spec, x.shape[lead:]
-    sharding = wide.update(spec=PartitionSpec(*rows, *[_FREE] * (len(cols) - 1), last))
+    sharding = wide.update(spec=where_even([*rows, *[_FREE] * (len(cols) - 1), last], tokens + cols, wide.mesh))
     return jax.lax.with_sharding_constraint(x.reshape(tokens + cols), sharding).reshape(x.shape)
 
 
 def spec_of(x: Any) -> Any:
     """The explicit mesh axes of each dimension."""
     return jax.typeof(x).sharding.spec
+
+
+def split_last(x: jax.Array, width: int) -> jax.Array:
+    """The last dimension in parts of `width`. An explicit mesh axis that would cut a part is gathered."""
+    held, count = jax.typeof(x).sharding, x.shape[-1] // width
+    if count % get_mesh_axis_size(held.spec[-1], held.mesh):
+        x = on_any_mesh(lambda x: x, PartitionSpec(*tuple(held.spec)[:-1], None), x)
+    return x.reshape(*x.shape[:-1], count, width)
 
 
 def product_spec(rows: Sequence[Any], cols: Sequence[Any], gathering: bool = False) -> PartitionSpec:

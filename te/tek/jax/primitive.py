@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from tek.jax import manual, private
 from tek_kernels.plan import Array
@@ -44,6 +46,39 @@ def without_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments)
 
     return body
+
+
+def _whole_axes(mesh: Mesh, x: Any) -> jax.ShapeDtypeStruct:
+    """The type of an array that XLA has divided, with the leading mesh axes of each dimension that it uses whole."""
+    if getattr(x, "sharding", None) is None:  # a result whose sharding is yet to be inferred
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    entries = []
+    for place in private.tile_indices(x.sharding, x.ndim, mesh):
+        steps = {name: np.unique(np.diff(place, axis=axis)).tolist() for axis, name in enumerate(mesh.axis_names)}
+        left, names = place.max() + 1, []
+        while name := next(
+            (n for n, step in steps.items() if len(step) == 1 and step[0] * mesh.shape[n] == left), None
+        ):
+            left //= mesh.shape[name]
+            names.append(name)
+        entries.append(tuple(names) or None)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
+
+
+def partitioned(function: Callable[..., Any], partition: Callable[..., Any], **rule: Any) -> Callable[..., Any]:
+    """A `custom_partitioning` that survives an array divided over part of a mesh axis, which JAX cannot name.
+
+    Shardy makes those, as of two KV groups on an axis of four. `partition` sees such a dimension as undivided.
+    """
+
+    def decoded(mesh: Mesh, *types: Any) -> Any:
+        return partition(mesh, *jax.tree.map(lambda x: _whole_axes(mesh, x), types))
+
+    call: Any = custom_partitioning(lambda *arrays: function(*arrays))
+    call.def_partition(
+        decoded, infer_sharding_from_operands=lambda *types: decoded(*types)[2], decode_shardings=False, **rule
+    )
+    return call
 
 
 def _execute(*operands: jax.Array, call: Call) -> list[jax.Array]:

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from jax._src import config, core, dispatch, mesh
 from jax._src.cudnn import fused_attention_stablehlo as cudnn_attention
 from jax._src.lib import gpu_triton
@@ -17,6 +18,7 @@ __all__ = [
     "legacy_mesh",
     "lower_with_devices",
     "same_trace",
+    "tile_indices",
     "untyped_shards",
 ]
 
@@ -48,3 +50,12 @@ def untyped_shards() -> AbstractContextManager[Any]:
 def legacy_mesh() -> Mesh:
     """The mesh of an enclosing `with mesh:`, which `jax.sharding.get_abstract_mesh` does not report."""
     return mesh.thread_resources.env.physical_mesh
+
+
+def tile_indices(sharding: Any, ndim: int, devices: Mesh) -> list[np.ndarray]:
+    """For each dimension of an array, which of its parts each device of the mesh holds. Empty if it is replicated."""
+    tiling = sharding._to_xla_hlo_sharding(ndim)
+    if tiling.is_replicated() or not tiling.is_tiled():
+        return []
+    tiles = np.argsort(tiling.tile_assignment_devices()).reshape(devices.axis_sizes)
+    return list(np.unravel_index(tiles, tiling.tile_assignment_dimensions())[:ndim])

@@ -13,11 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tek.jax import cublas
-from tek.jax.primitive import bind, without_mesh
+from tek.jax.primitive import bind, partitioned, without_mesh
 from tek.jax.sharding import axis_names, get_padded_spec
 from tek_kernels import host
 from tek_kernels.plan import Array
@@ -112,17 +111,12 @@ class _Product:
     def divided(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
         if self.interpreting and not on_cuda:  # a callback's results lie on one device, which no rule can name
             return self.whole(operands, on_cuda)
-
-        def infer(mesh: Any, shapes: Sequence[Any], result: Any) -> Any:
-            return self._partition(on_cuda, mesh, shapes, jax.ShapeDtypeStruct(result.shape, result.dtype))[2]
-
         rank, lead = len(self._shape(operands)), operands[0].ndim - self.depth
         free, k = string.ascii_lowercase[:rank], string.ascii_uppercase[: self.depth]
         dims = [free[:lead] + k, free[lead:] + k, *(free[rank - x.ndim :] for x in operands[2:])]
-        call: Any = custom_partitioning(lambda *arrays: self.whole(arrays, on_cuda)[0])
-        call.def_partition(
+        call = partitioned(
+            lambda *arrays: self.whole(arrays, on_cuda)[0],
             lambda *arguments: self._partition(on_cuda, *arguments),
-            infer_sharding_from_operands=infer,
             sharding_rule=f"{', '.join(map(' '.join, dims))} -> {' '.join(free)}",
             reduction_factors=tuple(k),
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tek.jax.private import legacy_mesh
 
@@ -112,19 +112,35 @@ def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, MeshAxis]:
     }
 
 
+def where_even(entries: Sequence[Any], shape: Sequence[int], mesh: Any) -> PartitionSpec:
+    """Leave free each dimension that its axes do not divide. JAX refuses those outside `jit`, and on explicit axes."""
+    free, pairs = PartitionSpec.UNCONSTRAINED, zip(entries, shape, strict=True)
+    return PartitionSpec(*(free if e is free or size % get_mesh_axis_size(e, mesh) else e for e, size in pairs))
+
+
 def with_sharding_constraint(x: jax.Array, pspec: PartitionSpec | None) -> jax.Array:
-    """Constrain x on the active mesh, if there is one, leaving out the axes that `shard_map` has made manual."""
-    mesh = active_mesh()
+    """Constrain x on the active mesh, if there is one, leaving out manual axes and those that do not divide x."""
+    mesh, free = active_mesh(), PartitionSpec.UNCONSTRAINED
     if pspec is None or mesh.empty or mesh.are_all_axes_manual:
         return x
 
-    def without_manual(entry: Any) -> Any:
-        if entry is PartitionSpec.UNCONSTRAINED:
-            return entry
-        return tuple(name for name in axis_names(entry) if name not in mesh.manual_axes) or None
+    def without(others: tuple[str, ...]) -> PartitionSpec:
+        unwanted = *others, *mesh.manual_axes
+        entries = [
+            entry if entry is free else tuple(name for name in axis_names(entry) if name not in unwanted) or None
+            for entry in get_padded_spec(tuple(pspec), x.ndim)
+        ]
+        return where_even(entries, x.shape, mesh)
 
-    spec = PartitionSpec(*map(without_manual, pspec))
-    return jax.sharding.reshard(x, spec) if mesh.are_all_axes_explicit else jax.lax.with_sharding_constraint(x, spec)
+    held, legacy = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh().empty
+    # `reshard` does not look for the mesh of `with mesh:`, and cannot bring an array onto it.
+    if mesh.explicit_axes and not (legacy and held.mesh.empty):
+        wanted = without(mesh.auto_axes)
+        taken = axis_names(*(entry for entry in wanted if entry is not free))
+        kept = (tuple(name for name in axis_names(entry) if name not in taken) or None for entry in held.spec)
+        spec = PartitionSpec(*(old if new is free else new for new, old in zip(wanted, kept, strict=True)))
+        x = jax.sharding.reshard(x, NamedSharding(legacy_mesh(), spec) if legacy else spec)
+    return jax.lax.with_sharding_constraint(x, without(mesh.explicit_axes)) if mesh.auto_axes else x
 
 
 def resolve_logical_axes(names: Sequence[str | None] | None, ndim: int) -> PartitionSpec | None:

@@ -14,6 +14,7 @@ from tek.jax import sharding
 from tek.jax.dense import dense
 from tek.jax.flax import checks
 from tek.jax.fused import Dense
+from tek.jax.placement import on_any_mesh, spec_of
 from tek.jax.quantize import NVTE_FP8_COLLECTION_NAME, QuantizerFactory, QuantizerSet
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer
 from tek.jax.quantize.reuse import for_one_use
@@ -88,6 +89,14 @@ class Labelled(nn.LogicallyPartitioned):
 
     __eq__ = nn.LogicallyPartitioned.__eq__
 
+    def unbox(self, apply_constraint: bool = True) -> Any:
+        """Flax's own constraint refuses manual mesh axes, and on explicit ones it only asserts."""
+        mesh = sharding.active_mesh()
+        if not (apply_constraint and (mesh.explicit_axes or mesh.manual_axes)):
+            return super().unbox(apply_constraint)
+        placeable = isinstance(self.value, jax.Array) and divides(self.names)
+        return sharding.with_sharding_constraint_by_logical_axes(self.value, self.names if placeable else None)
+
     def to_nnx_metadata(self) -> dict[str, Any]:
         ruled = {None, *(name for name, _ in nn.get_logical_axis_rules())}
         placeable = sharding.is_mesh_available() and ruled.issuperset(self.names)
@@ -152,9 +161,12 @@ class Projection(NamedTuple):
         if self.low_rank is None:
             return y
         a, b, gain = self.low_rank
-        hidden = dense(x, a, contracting_dims=(axis, tuple(range(len(axis)))))
-        term = jnp.einsum("...r,...rf->...f", hidden, b.astype(x.dtype))
-        return y + (term if gain is None else term * gain)
+
+        def add(y: jax.Array, hidden: jax.Array, b: jax.Array) -> jax.Array:
+            term = jnp.einsum("...r,...rf->...f", hidden, b.astype(x.dtype))
+            return y + (term if gain is None else term * gain)
+
+        return on_any_mesh(add, spec_of(y), y, dense(x, a, contracting_dims=(axis, tuple(range(len(axis))))), b)
 
 
 def projection(

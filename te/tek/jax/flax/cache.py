@@ -1,10 +1,14 @@
 """The keys and values of earlier tokens, in the collection `cache`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
+
+from tek.jax.placement import on_any_mesh, spec_of
 
 COLLECTION = "cache"
 
@@ -63,7 +67,9 @@ def extend(module: Any, key: jax.Array, value: jax.Array, axis: int, capacity: i
     step, held = Step(index.value, count, stores[0].value.shape[axis]), stores[0].value.shape
     if count > step.capacity or held[:axis] + held[axis + 1 :] != shape[:axis] + shape[axis + 1 :]:
         raise ValueError(f"the new keys have shape {key.shape}; accepted: the cache's {held}, with no more tokens")
+    append = functools.partial(lax.dynamic_update_slice_in_dim, axis=axis)
     for store, new in zip(stores, (key, value), strict=True):
-        store.value = lax.dynamic_update_slice_in_dim(store.value, new.astype(store.value.dtype), step.start, axis)
+        spec = PartitionSpec(*(None if dim == axis else entry for dim, entry in enumerate(spec_of(new))))
+        store.value = on_any_mesh(append, spec, store.value, new.astype(store.value.dtype), step.start)
     index.value = step.start + count
     return stores[0].value.astype(key.dtype), stores[1].value.astype(key.dtype), step

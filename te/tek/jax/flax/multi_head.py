@@ -18,6 +18,7 @@ from tek.jax.flax.base import Axes, Initializer, divides, stacked
 from tek.jax.flax.module import DenseGeneral
 from tek.jax.flax.normed import LayerNormDenseGeneral, Outputs
 from tek.jax.flax.positions import rotary_angles
+from tek.jax.placement import split_last
 from tek.jax.rope import rotate
 from tek.jax.sharding import W_FSDP_AXES, W_JOINED_AXES, W_NO_SHARD_AXES, W_TP_AXES
 
@@ -241,7 +242,7 @@ class MultiHeadAttention(nn.Module):
         count = 1 if isinstance(child.features, int) else child.features[0]
         if x is None:
             return [None] * count
-        x = x.reshape(*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim)
+        x = split_last(x, self.head_dim)
         return [x] if count == 1 else list(jnp.unstack(x, axis=-3))
 
     @nn.nowrap

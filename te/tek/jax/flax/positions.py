@@ -49,8 +49,8 @@ class RelativePositionBiases(nn.Module):
         # Sums and reshapes: the gradient of a gather would be a scatter, which is slow and varies from run to run.
         diagonals = jnp.where(buckets[None, None] == np.arange(count)[None, :, None], table[..., None], 0).sum(1)
         # Rows one element shorter than the period start one element earlier each.
-        skewed = jnp.tile(diagonals, (1, queries))[:, : queries * span].reshape(1, heads, queries, span)
-        return skewed[..., queries:]
+        skewed = jnp.tile(diagonals, (1, queries))[:, : queries * span].reshape(heads, queries, span)
+        return skewed[None, ..., queries:]
 
 
 def rotary_angles(positions: jax.Array, width: int, windows: Any, interleaved: bool) -> jax.Array:

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 import tek.jax as te
 from tek.jax import sharding
 from tek.jax.debug.experimental import inspect_array, load_array_dump
+from tek.jax.layernorm import layernorm
 from tek.jax.tests.layers import HIDDEN, LLAMA, abstract, layer_of, passes, variables_of
 from tek.jax.tests.support import CURRENT, DELAYED, assert_close, assert_equal, normal
 
@@ -70,6 +71,54 @@ def on_explicit_axes():
     with jax.set_mesh(mesh_of(AxisType.Explicit)), te.autocast(mesh_resource=roles):
         found = run(variables, *jax.device_put((X, GRAD), P(*BOTH)))
     assert_close(found, expected, 1e-5)
+
+
+def unevenly(kind, enter):
+    """One axis of four, for two KV groups and, by Flax's rules, for the heads of the relative bias."""
+    layer = layer_of(num_attention_heads=4, num_gqa_groups=2, enable_relative_embedding=True, use_bias=True)
+    mesh, data = jax.make_mesh((4,), ("a",), (kind,)), (X[:2, :6], GRAD[:2, :6])
+    with te.autocast(True, CURRENT):
+        variables, run = variables_of(layer, X), jax.jit(functools.partial(passes, layer.apply))
+        expected = run(variables, *data)
+    with enter(mesh), te.autocast(True, CURRENT, te.MeshResource(tpsp_resource="a")):
+        with nn.logical_axis_rules(te.flax.extend_logical_axis_rules([("heads", "a")])):
+            layer = layer.copy(enable_sequence_parallel=True)  # which cannot divide six tokens
+            specs = nn.logical_to_mesh_sharding(nn.get_partition_spec(abstract(layer, X)), mesh)
+            placed = jax.device_put(variables, specs), *jax.device_put(data, NamedSharding(mesh, P()))
+            assert_close(jax.jit(functools.partial(passes, layer.apply))(*placed), expected, 1e-5)
+
+
+def on_part_of_an_axis():
+    """The reshape leaves each row on half of the axis, which a `PartitionSpec` cannot say."""
+    gamma, mesh = normal(HIDDEN), jax.make_mesh((4,), ("a",), (AxisType.Auto,))
+    run = jax.jit(lambda x: layernorm(x.reshape(2, 2, HIDDEN), gamma, None, "rmsnorm"))
+    assert_close(run(jax.device_put(X[:, 0], NamedSharding(mesh, P("a")))), run(X[:, 0]), 1e-6)
+
+
+def started_without_jit():
+    """On one sequence, which the batch's axes do not divide."""
+    layer = te.flax.DenseGeneral(8, input_axes=(sharding.BATCH_AXES, None), kernel_axes=(None, sharding.W_TP_AXES))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(mesh_of(kind)), te.autocast(mesh_resource=te.MeshResource(dp_resource="a", tp_resource="b")):
+            with nn.logical_axis_rules(te.flax.extend_logical_axis_rules(())):
+                y, variables = layer.init_with_output(jax.random.key(0), X[0, :1])
+        assert_close(y, X[0, :1] @ np.asarray(variables["params"]["kernel"].value), 1e-5)
+
+
+def traced_with_rules():
+    """Boxed parameters, LoRA under sequence parallelism and a cache, on axes whose types JAX checks as it traces."""
+    layer, key = layer_of(low_rank_adaptation_scope="all", enable_sequence_parallel=True), jax.random.key(0)
+
+    def decode(x):
+        return layer.apply(layer.init(key, x, decode=True), x[:, :2], decode=True, mutable="cache")[0]
+
+    roles = te.MeshResource(fsdp_resource="a", tpsp_resource="b")
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), te.autocast(mesh_resource=roles):
+        with nn.logical_axis_rules(te.flax.extend_logical_axis_rules(())):
+            x = jax.device_put(X, P("a"))
+            assert jax.jit(decode).eval_shape(x).sharding.spec == P("a", None, None)
+            manual = jax.shard_map(lambda x: layer.init_with_output(key, x)[0], out_specs=P("a"))
+            assert jax.jit(manual).eval_shape(x).shape == X.shape
 
 
 def placed_by_nnx():
@@ -137,10 +186,14 @@ QUICK = {
     "sizes_and_ranks": sizes_and_ranks,
     "reductions": reductions,
     "dumps": dumps,
+    "part-of-an-axis": on_part_of_an_axis,
+    "without-jit": started_without_jit,
     "shard_map-delayed": lambda: in_shard_map("delayed"),
 }
 FULL = {
     "explicit": on_explicit_axes,
+    "uneven-in-a-legacy-explicit-mesh": lambda: unevenly(AxisType.Explicit, lambda mesh: mesh),
+    "traced-with-rules": traced_with_rules,
     "nnx": placed_by_nnx,
     "shard_map-current": lambda: in_shard_map("current"),
     "tuple-of-fsdp-axes": lambda: by_logical_axes(te.MeshResource(fsdp_resource=BOTH), P(BOTH)),

@@ -16,10 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tek.jax.primitive import bind, without_mesh
+from tek.jax.primitive import bind, partitioned, without_mesh
 from tek_kernels.plan import Array
 
 VERSION = 1
@@ -52,15 +51,10 @@ def _partition(mesh: Any, operands: Any, result: Any) -> tuple[Any, ...]:
     return mesh, place, NamedSharding(mesh, PartitionSpec()), (operands[0].sharding,)
 
 
-@custom_partitioning
-def _place(x: jax.Array) -> jax.Array:
-    """Each device's place in the mesh. It is declared replicated, so that every device keeps its own value."""
-    return jnp.zeros((), jnp.int32)
-
-
-_place.def_partition(
+#: Each device's place in the mesh. It is declared replicated, so that every device keeps its own value.
+_place = partitioned(
+    lambda x: jnp.zeros((), jnp.int32),
     _partition,
-    infer_sharding_from_operands=lambda mesh, operands, result: NamedSharding(mesh, PartitionSpec()),
     sharding_rule=lambda mesh, operands, results: " ".join(f"d{i}" for i in range(len(operands[0].shape))) + " -> ",
 )
 
