@@ -12,8 +12,13 @@ _IRRELEVANT = {
     *("in_features", "normalized_shape"),
 }
 #: Arguments that Flax has no counterpart of, with the value at which they do nothing.
-_IDLE = dict.fromkeys(("qk_norm_type", "enc_dec_window_size", "bottom_right_diagonal", "parameters_split"))
-_IDLE |= dict.fromkeys(("parallel_attention_mlp", "return_bias", "qk_norm_before_rope"), False)  # type: ignore[arg-type]
+_IDLE: dict[str, Any] = {
+    **dict.fromkeys(("qk_norm_type", "enc_dec_window_size", "bottom_right_diagonal", "parameters_split")),
+    **dict.fromkeys(("tp_group", "parallel_mode", "get_rng_state_tracker")),
+    **dict.fromkeys(("parallel_attention_mlp", "return_bias", "qk_norm_before_rope"), False),
+    **dict.fromkeys(("sequence_parallel", "set_parallel_mode"), False),
+    "tp_size": 1,
+}
 _FUNCTIONS = {"qgelu": "quick_gelu", "srelu": "squared_relu"}
 
 Options = dict[str, Any]
@@ -116,7 +121,7 @@ def flax_fields(module: str, /, **arguments: Any) -> tuple[str, dict[str, Any]]:
     options = {
         name: value
         for name, value in arguments.items()
-        if name not in _IRRELEVANT and (name not in _IDLE or value is not _IDLE[name])
+        if name not in _IRRELEVANT and (name not in _IDLE or value != _IDLE[name])
     }
     name, translate = _MODULES[module]
     fields = translate(options)

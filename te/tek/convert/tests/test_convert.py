@@ -119,6 +119,13 @@ def test_what_cannot_be_converted_is_named():
         convert.flax_fields("TransformerLayer", **LAYER, qk_norm_type="RMSNorm")
 
 
+def test_the_arguments_of_parallelism_are_accepted_only_where_they_divide_nothing():
+    idle = {"tp_size": 1, "tp_group": None, "sequence_parallel": False, "set_parallel_mode": False}
+    assert convert.flax_fields("TransformerLayer", **LAYER, **idle) == convert.flax_fields("TransformerLayer", **LAYER)
+    with pytest.raises(ValueError, match="tp_size is 2; accepted"):
+        convert.flax_fields("TransformerLayer", **LAYER, tp_size=2)
+
+
 def test_arrays_convert_with_neither_framework_installed():
     script = """
 import sys
