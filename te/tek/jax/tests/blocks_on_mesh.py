@@ -186,8 +186,8 @@ def on_mock_gpus():
     assert "bf16[4096,1024]" in kernels and "[32768," not in kernels, kernels[:3000]
     assert text.count(f'"{cublas.FP8_CALL}"') == 11  # the gated GEMM is the twelfth
     assert "cudnn$fmha" in text and "all-to-all" not in text
-    gathered = re.findall(r"= \(?(\w+)\[[^=]* all-gather(?:-start)?\(", text)
-    assert gathered and not {"bf16", "f32"} & set(gathered), gathered
+    gathers = " ".join(re.findall(r" = (.*) all-gather(?:-start)?\(", text))
+    assert set(re.findall(r"(\w+)\[", gathers)) == {"f8e4m3fn", "f8e5m2", "u8"}, gathers
 
 
 _BY_SCHEME = {"data": CURRENT, "fsdp": MX, "tensor": DELAYED, "sequence": CURRENT, "all": DELAYED}
