@@ -31,6 +31,7 @@ from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.boundary import quantize_output
 from tek.pytorch.onnx.attention import attend
 from tek.pytorch.traced import UNTRACED, Result, compilable
+from tek.pytorch.watch import watch
 
 
 def _require_one_rank(name: str, group: Any, kind: str, size: int = 1) -> None:
@@ -76,7 +77,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         return_max_logit: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(name)
+        super().__init__(watch.named(name))
         heads = check_count("num_attention_heads", num_attention_heads)
         groups = heads if num_gqa_groups is None else check_count("num_gqa_groups", num_gqa_groups)
         if heads % groups:
