@@ -104,6 +104,22 @@ def descriptor_memory(plan: Plan, binaries: tuple[Binary, ...]) -> dict[str, Arr
     return {DESCRIPTORS: Array((max(sizes),), "uint8")} if any(sizes) else {}
 
 
+def _settle_key(kernel: Any) -> None:
+    """Give a kernel the same cache key in every process.
+
+    Triton's key covers the constants of only those callees that were hashed before, so it depends on the order in which
+    kernels are first used, and a job would miss what another process compiled. Here each callee is hashed first.
+    """
+    from triton.runtime.jit import DependenciesFinder
+
+    if merge := getattr(DependenciesFinder, "_update_hash", None):
+        DependenciesFinder._update_hash = lambda finder, callee: callee.cache_key and merge(finder, callee)
+        try:
+            _ = kernel.cache_key
+        finally:
+            DependenciesFinder._update_hash = merge
+
+
 def _compile(variant: Variant) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -111,6 +127,7 @@ def _compile(variant: Variant) -> Binary:
     from triton.experimental.gluon._runtime import GluonASTSource
 
     kernel, types, constants = pkgutil.resolve_name(variant.kernel), dict(variant.types), dict(variant.constants)
+    _settle_key(kernel)
     bundles = dict(variant.bundles)
     names: dict[tuple[int, ...], Any] = {}
     arguments = tuple(bundles.get(name, name) for name in kernel.arg_names)

@@ -78,3 +78,23 @@ def test_eight_ranks_compile_at_once_with_no_writable_home(tmp_path, unwritable)
     digests = {rank.communicate()[0] for rank in ranks}
     assert [rank.returncode for rank in ranks] == [0] * 8 and len(digests) == 1
     assert len(list(tmp_path.glob("tek-kernels-*/*/amax_kernel.cubin"))) == 1
+
+
+KEYS = """
+import pkgutil, sys
+from tek_kernels.compiler import _settle_key
+for name in sys.argv[1:]:
+    _settle_key(kernel := pkgutil.resolve_name("tek_kernels." + name))
+    print(name, kernel.cache_key)
+"""
+
+
+@needs_triton
+def test_a_kernels_key_does_not_depend_on_those_used_before_it():
+    names = "activation.kernel:activation_kernel", "quantize.kernel:quantize_kernel", "norm.kernel:norm_tiles_kernel"
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", KEYS, *order], env=environment, text=True).splitlines()
+        for order in (names, names[::-1])
+    )
+    assert first == second[::-1] and len(first) == len(names)
