@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tek.jax import cuda
 from tek.jax.attention import cudnn, library
 from tek.jax.attention.division import Layout
 from tek.jax.attention.settings import Named, Settings, results_of
-from tek.jax.primitive import bind, without_mesh
+from tek.jax.primitive import bind, partitioned, without_mesh
 from tek_kernels import choices
 from tek_kernels.plan import Array
 
@@ -95,11 +94,5 @@ class _Pass:
             return mesh, without_mesh(functools.partial(layout.on_shard, division, run)), given, (taken,)
 
         # `custom_partitioning` refuses array constants. `jit` keeps them inside.
-        whole = jax.jit(run)
-        call: Any = custom_partitioning(lambda arrays: whole(arrays))
-        call.def_partition(
-            partition,
-            infer_sharding_from_operands=lambda mesh, shapes, _: choose(shapes)[2],
-            sharding_rule=layout.rule(list(inputs), list(results)),
-        )
+        call = partitioned(jax.jit(run), partition, sharding_rule=layout.rule(list(inputs), list(results)))
         return jax.tree.leaves(call(inputs))

@@ -192,6 +192,7 @@ QUICK = {
 }
 FULL = {
     "explicit": on_explicit_axes,
+    "uneven": lambda: unevenly(AxisType.Auto, jax.set_mesh),
     "uneven-in-a-legacy-explicit-mesh": lambda: unevenly(AxisType.Explicit, lambda mesh: mesh),
     "traced-with-rules": traced_with_rules,
     "nnx": placed_by_nnx,
