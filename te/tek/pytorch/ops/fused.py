@@ -125,7 +125,7 @@ class Block:
             checks.companion("the second weight", w2, (w2.shape[0], self.activation._width(w1.shape[0])), x.device)
             if b2 is not None:
                 checks.companion("the second bias", b2, w2.shape[:1], x.device)
-        if not checks.autocast_type(x) and any(t is not None and t.dtype is not dtype for t in (gamma, w2)):
+        if not checks.autocast_type(x) and any(t is not None and t.dtype is not dtype for t in (gamma, b1, w2, b2)):
             return []
         return [x if x.dtype is dtype else x.to(dtype), gamma, beta, w1, b1, w2, b2]
 

@@ -18,7 +18,7 @@ def nested(flat: dict[str, Any], counts: dict[str, int]) -> dict[str, Any]:
     for mode, side in SIDES.items():
         if counts[mode]:
             tensors = {f"{name}_{side}": flat[f"{name}_{side}"][..., : counts[mode]].clone() for name in _STARTS}
-            saved[mode] = {"recipe": flat["recipe"], **tensors, "extra_fp8_variables": {"fp8_checkpoint": True}}
+            saved[mode] = {"recipe": flat["recipe"], **tensors, "extra_fp8_variables": {}}
     return saved
 
 

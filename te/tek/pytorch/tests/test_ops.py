@@ -242,6 +242,11 @@ def test_the_norm_modules_are_ops():
     assert (norm.fwd_rmsnorm_sm_margin, norm.bwd_rmsnorm_sm_margin) == (4, 2)
 
 
+def test_a_norm_module_leaves_the_meta_device_in_its_first_call(device):
+    x = batch(device)[0]
+    assert_same(te.LayerNorm(WIDTH, device="meta")(x), te.LayerNorm(WIDTH, device=device)(x))
+
+
 def test_gated_weights_interleave_and_back():
     rows = torch.arange(8)[:, None].expand(8, 3)
     mixed = te.interleave_glu_tensor(rows, 2)

@@ -71,11 +71,11 @@ def test_extra_state_is_nested_and_has_a_column_for_each_quantizer(device):
         assert_same(saved[mode][f"scale_{side}"][-1:], op.basic_ops[0].get_quantizer(mode, count - 1).scale.cpu())
 
 
-@pytest.mark.parametrize("sample", ["ops_v1"])
-def test_stored_state_loads_with_its_scales(device, sample):
+@pytest.mark.parametrize("sample, backward", [("ops_v1", True), ("ops_te_2.19", False)])
+def test_stored_state_loads_with_its_scales(device, sample, backward):
     """Each file has the `_extra_state` of this pipeline after three steps, and what `get_quantizer` then gave."""
     saved = safetensors.torch.load((resources.files(__package__) / f"data/{sample}.safetensors").read_bytes())
-    model, expected = make_mlp(device).append(ops.Quantize(True, True)), saved.pop("scales")
+    model, expected = make_mlp(device).append(ops.Quantize(True, backward)), saved.pop("scales")
     assert not model.load_state_dict(saved, strict=False).unexpected_keys
     basic = [op for op in model.modules() if isinstance(op, ops.BasicOperation)]
     slots = [(op, mode, i) for op in basic for mode in ("forward", "backward") for i in range(op.num_quantizers(mode))]
@@ -201,6 +201,17 @@ def test_outputs_that_are_inputs_or_quantized_compile(device, counter, backend):
     got, want = (gradients(front, inside(RECIPES["current"](), side), x) for side in (compiled, forward))
     assert_same(got[:4], want[:4])
     assert (got[4] - want[4]).norm() < 2**-3 * want[4].norm()  # eager mode sums into the quantized gradient
+
+
+@pytest.mark.parametrize("mixed", [True, False], ids=["torch.autocast", "a wider bias"])
+@pytest.mark.parametrize("start", [0, 3], ids=["mlp", "linear"])
+def test_fusing_changes_no_type(device, counter, mixed, start):
+    model, x = make_mlp(device, dtype=torch.float32 if mixed else torch.bfloat16)[start:], batch(device)[0]
+    model[-1].basic_ops[1].float()
+    basic = [op for op in model.modules() if isinstance(op, ops.BasicOperation)]
+    with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+        sides = model, torch.nn.Sequential(*basic), torch.compile(model, fullgraph=True, backend=counter)
+        assert {side(x).dtype for side in sides} == {torch.bfloat16 if mixed else torch.float32}
 
 
 def test_an_addition_in_place_breaks_the_graph(device, counter):

@@ -101,6 +101,9 @@ class BasicLinear(WithParameters, WeightedModule):
 
     def _run(self, x: Tensor, bias: Tensor | None = None, addend: Tensor | None = None) -> Tensor:
         x, weight, dtype = self._operands(x, bias)
+        if bias is not None and bias.dtype is not dtype and not checks.autocast_type(x):
+            y = self._run(x) + bias  # in the wider type
+            return y if addend is None else y + addend
         q, sink = self._quantizers(x, None), None if x.is_meta else self._sink(_WEIGHT, None)
         fitting = (*x.shape[:-1], weight.shape[0]), dtype, x.device
         if addend is not None and (addend.shape, addend.dtype, addend.device) == fitting and not x.is_meta:

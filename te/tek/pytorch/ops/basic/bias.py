@@ -48,7 +48,8 @@ class Bias(WithParameters):
         bias = self.bias
         if x.shape[-1:] != bias.shape or x.device != bias.device:
             raise ValueError(f"input is {tuple(x.shape)} on {x.device}; accepted: (..., {len(bias)}) on {bias.device}")
-        return x + bias
+        dtype = checks.autocast_type(x)  # as when the GEMM adds it
+        return x + bias if dtype is None else x.to(dtype) + bias.to(dtype)
 
     def op_onnx_forward(self, input_: Tensor, *extra: Tensor) -> Tensor:
         return functional.add(input_, self.bias)

@@ -81,6 +81,10 @@ class NormOp(WithParameters):
         self._materialize()
         reset_norm(*self._parts(), self.zero_centered_gamma)
 
+    def pre_first_fuser_forward(self) -> None:
+        if all(part is None or part.is_meta for part in self._parts()):
+            NormOp.reset_parameters(self)  # the modules' own leaves them on the meta device
+
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"
 
