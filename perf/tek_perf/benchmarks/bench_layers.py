@@ -39,6 +39,15 @@ def test_graphed_step(contest, name):
 
 
 @pytest.mark.full
+def test_graphed_step_on_one_thread(contest):
+    """Handing the backward pass to autograd's own thread can cost more host time than the step has kernels."""
+    import torch
+
+    with torch.autograd.set_multithreading_enabled(False):
+        test_graphed_step(contest, "small-delayed")
+
+
+@pytest.mark.full
 def test_captured_step(contest):
     import tek.pytorch as te
     from tek_perf.steps import captured, layers

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import numbers
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -190,16 +189,12 @@ def get_cpu_offload_context(
         warnings.warn("offload_weights is deprecated, and has no effect", DeprecationWarning, stacklevel=2)
     if enabled and not (offload_activations or offload_weights):
         raise ValueError("offload_activations is False, which leaves nothing to offload; accepted: True")
-    active, options = enabled and offload_activations, (retain_pinned_cpu_buffers, offload_stream)
-    synchronize: Callable[[Any], Any] = _unchanged
-    context: Any = contextlib.nullcontext()
+    if not (enabled and offload_activations):
+        return (contextlib.nullcontext(), _unchanged, None)[: 3 if manual_synchronization else 2]
+    layers, options = _count("model_layers", model_layers, 1), (retain_pinned_cpu_buffers, offload_stream)
     if manual_synchronization:
-        synchronizer: _Synchronizer = ManualOffloadSynchronizer(_count("model_layers", model_layers, 1), *options)
-    elif active:
-        layers = _count("model_layers", model_layers, 1)
-        # The last layer's activations are needed as soon as they are made.
-        synchronizer = _Automatic(layers, _count("num_layers", num_layers, 0, layers - 1), *options)
-    if active:
-        context = _Context(synchronizer)
-        synchronize = context.synchronize
-    return (context, synchronize, synchronizer) if manual_synchronization else (context, synchronize)
+        context = _Context(ManualOffloadSynchronizer(layers, *options))
+        return context, context.synchronize, context.offload_synchronizer
+    # The last layer's activations are needed as soon as they are made.
+    context = _Context(_Automatic(layers, _count("num_layers", num_layers, 0, layers - 1), *options))
+    return context, context.synchronize

@@ -96,6 +96,8 @@ def _graphing(device: torch.device, pool: Any) -> Iterator[Callable[[], Any] | N
 def _capture(recordings: Sequence[Recording], stages: Sequence[Stage], reuse: bool) -> None:
     """In the order of the replays, which lets all graphs share one pool."""
     gc.collect()
+    for recording in recordings:
+        recording.check_streams()
     torch.cuda.empty_cache()  # what the warm-up used, which no graph can have
     collecting = gc.isenabled()
     gc.disable()  # freeing an older graph would invalidate the capture

@@ -6,29 +6,26 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_WITH_KWARGS = "_with_kwargs"
 _KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
-_KEYS = (*_KINDS, *(kind + _WITH_KWARGS for kind in _KINDS[:2]))
 
 
 class Hooks:
-    """One callable's `capture_time_hooks`, which are laid out and called like a module's own."""
+    """One callable's `capture_time_hooks`. They are laid out like a module's own, but take the callable alone."""
 
     def __init__(self, given: Any, owner: Callable[..., Any], name: str) -> None:
         given = {} if given is None else given
         if not isinstance(given, Mapping):
             raise TypeError(f"{name} is a {type(given).__name__}; accepted: None or a dict")
-        for key, hooks in given.items():
-            if key not in _KEYS:
-                raise ValueError(f"{name} has the key {key!r}; accepted: {', '.join(_KEYS)}")
-            if not isinstance(hooks, Mapping) or (key in _KINDS and not all(map(callable, hooks.values()))):
-                raise TypeError(f"{name}[{key!r}] is {hooks!r}; accepted: a dict of ids to hooks")
+        for kind, hooks in given.items():
+            if kind not in _KINDS:
+                raise ValueError(f"{name} has the key {kind!r}; accepted: {', '.join(_KINDS)}")
+            if not isinstance(hooks, Mapping) or not all(map(callable, hooks.values())):
+                raise TypeError(f"{name}[{kind!r}] is {hooks!r}; accepted: a dict of ids to hooks")
         self._given, self._owner, self._name = given, owner, name
 
-    def run(self, kind: str, first: Any, *rest: Any, kwargs: Any = None) -> None:
-        for key, hook in self._given.get(kind, {}).items():
-            keywords = [kwargs] if key in self._given.get(kind + _WITH_KWARGS, ()) else []
-            if hook(self._owner, first, *keywords, *rest) is not None:
+    def run(self, kind: str) -> None:
+        for hook in self._given.get(kind, {}).values():
+            if hook(self._owner) is not None:
                 raise RuntimeError(
                     f"{self._name}[{kind!r}] returned a value; accepted: None, as a replay would not see the change"
                 )

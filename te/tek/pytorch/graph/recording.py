@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tek.pytorch import delayed, recompute, weight_gradient
@@ -66,6 +67,17 @@ def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
     return list(found.values())
 
 
+def _accumulates_on_default_stream(parameter: Tensor) -> bool:
+    """Whether an older autograd graph keeps the parameter's node alive, and so a stream that no capture may use."""
+    get_gradient_edge(parameter).node.metadata["tek"] = True  # gone with the node, unless something else holds that
+    if not (get_gradient_edge(parameter).node.metadata.pop("tek", False) and parameter.is_cuda):
+        return False
+    streams = []
+    with torch.enable_grad(), parameter.register_hook(lambda _: streams.append(torch.cuda.current_stream())):
+        torch.autograd.grad(parameter.view_as(parameter), parameter, parameter.detach())
+    return torch.cuda.default_stream(parameter.device) in streams
+
+
 def _needs_gradient(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad
 
@@ -86,10 +98,10 @@ class Recording:
         pairs = zip(buffers, self.sample.tensors, strict=True)
         self._leaf_inputs = [buffer.detach().requires_grad_(like.requires_grad) for buffer, like in pairs]
         args, kwargs = self.sample.filled(self._leaf_inputs)
-        self._hooks.run("forward_pre_hooks", args, kwargs=kwargs)
+        self._hooks.run("forward_pre_hooks")
         with self._shared.session(captured) as self._forward, self.scope, self._keeping_saved(self._forward):
             result = self.function(*args, **kwargs)
-        self._hooks.run("forward_hooks", args, result, kwargs=kwargs)
+        self._hooks.run("forward_hooks")
         values, self._structure = tree_flatten(result)
         self._single = isinstance(result, Tensor)
         self._constants = [None if isinstance(x, Tensor) else x for x in values]
@@ -116,10 +128,10 @@ class Recording:
         zeros = (torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape) for x in roots)
         self._upstream = [self._shared.buffer(x) for x in zeros]
         wanted = [x for x in (*inputs, *self.parameters) if x.requires_grad]
-        self._hooks.run("backward_pre_hooks", tuple(self._upstream))
+        self._hooks.run("backward_pre_hooks")
         with self._shared.session(captured) as self._backward:
             found = torch.autograd.grad(roots, wanted, self._upstream, self._retain, allow_unused=True)
-        self._hooks.run("backward_hooks", found, tuple(self._upstream))
+        self._hooks.run("backward_hooks")
         remaining = iter(found)
         self._gradients = [next(remaining) if x.requires_grad else None for x in (*inputs, *self.parameters)]
 
@@ -136,8 +148,18 @@ class Recording:
         self.parameters = list(reached.values())
         self._run_backward(False)
         self.stores = [store for store, _ in self._backward.deferred]
+        pairs = zip(self.parameters, self._gradients[len(self.sample.tensors) :], strict=True)
+        self._receivers = [parameter for parameter, gradient in pairs if gradient is not None]
         self._outputs, self._upstream, self._gradients = [], [], []
         self._forward = self._backward = Session()
+
+    def check_streams(self) -> None:
+        """The capture would fail, and leave torch's generator unusable."""
+        if any(map(_accumulates_on_default_stream, self._receivers)):
+            raise RuntimeError(
+                "a parameter is still part of an autograd graph on the default stream; accepted: a capture after "
+                "earlier outputs and losses have been deleted, and before DistributedDataParallel wraps the model"
+            )
 
     def capture_forward(self) -> None:
         self._inputs = [self._shared.buffer(x) for x in self.sample.tensors]

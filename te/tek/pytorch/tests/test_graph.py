@@ -270,25 +270,24 @@ def test_a_function_takes_nested_arguments_and_gives_nested_results(device):
 def test_capture_time_hooks_run_outside_the_graphs_and_in_no_replay(device):
     events, count = [], torch.zeros((), device=device)
 
-    def hook(name, arguments):
-        def run(module, *rest):
-            assert module is model[0] and len(rest) == arguments
+    def hook(name):
+        def run(module):
+            assert module is model[0]
             events.append(name)
             count.add_(1).item()  # which no capture allows
 
         return run
 
     hooks = {
-        "forward_pre_hooks": {0: hook("before", 1), 1: hook("before, with keywords", 2)},
-        "forward_pre_hooks_with_kwargs": {1: True},
-        "forward_hooks": {2: hook("after", 2)},
-        "backward_pre_hooks": {3: hook("before backward", 1)},
-        "backward_hooks": {4: hook("after backward", 2)},
+        "forward_pre_hooks": {0: hook("before"), 1: hook("also before")},
+        "forward_hooks": {2: hook("after")},
+        "backward_pre_hooks": {3: hook("before backward")},
+        "backward_hooks": {4: hook("after backward")},
     }
     model, ends = make_model(device), {f"{x}_warmup_hook": lambda x=x: events.append(x) for x in ("pre", "post")}
     make_graphed_callables(tuple(model), (sample(device),) * 2, 2, capture_time_hooks=[hooks, None], **ends)
     results(model, model, *batch(device))
-    one = ["before", "before, with keywords", "after", "before backward", "after backward"]
+    one = ["before", "also before", "after", "before backward", "after backward"]
     assert events == ["pre", *one, *one, "post", *one] and count == 15
 
 
@@ -460,3 +459,17 @@ def test_reused_buffers_keep_memory_flat_in_the_number_of_microbatches(device):
 
     memory(1)  # workspaces
     assert memory(16) < 1.3 * memory(4)
+
+
+@pytest.mark.gpu
+def test_a_live_autograd_graph_is_refused_only_on_the_default_stream(device):
+    layer, (x, grad) = make_layer(device), batch(device)
+    y = layer(x)
+    with pytest.raises(RuntimeError, match="still part of an autograd graph"):
+        graphed(layer, device, None)
+    del y
+    with torch.cuda.stream(torch.cuda.Stream()):  # as Megatron builds its data-parallel wrapper
+        held = layer.weight.view_as(layer.weight)
+    graphed(layer, device, None)
+    del held
+    assert_same(results(layer, layer, x, grad), results(twin := make_layer(device), twin, x, grad))

@@ -16,7 +16,7 @@ from tek.pytorch.tests.support import assert_same, batch, delayed, inside, make_
 
 CHECKPOINTS = {
     f"{owner}-{'reentrant' if flag else 'hooks'}": functools.partial(function, use_reentrant=flag)
-    for owner, function in (("tek", checkpoint), ("torch", torch.utils.checkpoint.checkpoint))
+    for owner, function in (("ours", checkpoint), ("torch", torch.utils.checkpoint.checkpoint))
     for flag in (True, False)
 }
 

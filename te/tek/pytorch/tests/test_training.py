@@ -141,7 +141,7 @@ def test_2000_steps_of_varying_length_neither_grow_nor_compile(device, name):
 
     packed_step(layer, recipe, optimizer, [1024] * 12, device)
     before, end = after(600), after(2000)
-    print(before, end)
+    print(before, end)  # shown with -rP
     assert end[:2] == before[:2]
     assert end[2] <= 1.1 * before[2]  # what the allocator holds on to
     assert end[3] - before[3] < 16 << 20
