@@ -15,7 +15,7 @@ from unittest import mock
 from tek.common import recipe as recipes
 from tek_kernels import compiler
 from tek_kernels.compiler import Binary, Variant
-from tek_perf.shapes import RECIPES, Model
+from tek_perf.shapes import RECIPES, Layer, Model
 
 #: Flax spells a gated activation as a pair.
 _GATED = {"geglu": "gelu", "qgeglu": "quick_gelu", "reglu": "relu", "sreglu": "squared_relu", "swiglu": "silu"}
@@ -62,18 +62,27 @@ class PyTorch:
         torch.zeros(1, device="cuda" if self.on_gpu else "cpu").item()
 
     def step(self, recipe: Any) -> None:
+        """A short, ragged batch takes other kernels for attention and the MLP, and so do separate QKV weights."""
+        sizes = self._request.model.layer
+        self._step(recipe, sizes, True)
+        if self._request.purpose != "time":
+            short = sizes._replace(batch=2, sequence=33)
+            for shape, fused in ((sizes, False), (short, True), (short, False)):
+                self._step(recipe, shape, fused)
+
+    def _step(self, recipe: Any, sizes: Layer, fused: bool) -> None:
         import torch
 
         import tek.pytorch as te
         from tek.pytorch.optimizers import FusedAdam
 
-        model, sizes = self._request.model, self._request.model.layer
+        model = self._request.model
         dtype, device = getattr(torch, model.dtype), "cuda" if self.on_gpu else "cpu"
         layer = te.TransformerLayer(
             *sizes[:4],
             hidden_dropout=model.dropout,
             attention_dropout=model.dropout,
-            fuse_qkv_params=True,
+            fuse_qkv_params=fused,
             bias=model.bias,
             normalization=model.normalization,
             activation=model.activation,

@@ -138,7 +138,7 @@ def test_a_cache_that_cannot_be_written_is_refused(tek, folder, monkeypatch):
 @pytest.mark.parametrize("framework", JOBS)
 def test_a_real_step_then_compiles_nothing(tek, folder, framework):
     sizes = "--hidden 256 --ffn 512 --heads 4 --sequence 128 --batch 1".split()
-    status, document = tek("--framework", framework, "--recipe", "current", "--workers", "4", *sizes)
+    status, document = tek("--framework", framework, "--recipe", "current", *sizes)
     if status == 3 and document["error"].endswith(("sees no GPU", "not installed")):
         pytest.skip(document["error"])
     assert status == 0, document["error"]
