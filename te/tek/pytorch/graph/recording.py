@@ -67,10 +67,14 @@ def _leaves(outputs: Sequence[Tensor]) -> list[Tensor]:
     return list(found.values())
 
 
+def _notes(parameter: Tensor) -> Any:
+    return get_gradient_edge(parameter).node.metadata
+
+
 def _accumulates_on_default_stream(parameter: Tensor) -> bool:
     """Whether an older autograd graph keeps the parameter's node alive, and so a stream that no capture may use."""
-    get_gradient_edge(parameter).node.metadata["tek"] = True  # gone with the node, unless something else holds that
-    if not (get_gradient_edge(parameter).node.metadata.pop("tek", False) and parameter.is_cuda):
+    _notes(parameter)["tek"] = True  # gone with the node, unless something else holds that
+    if not (_notes(parameter).pop("tek", False) and parameter.is_cuda):
         return False
     streams = []
     with torch.enable_grad(), parameter.register_hook(lambda _: streams.append(torch.cuda.current_stream())):
