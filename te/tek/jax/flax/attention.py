@@ -12,6 +12,7 @@ from tek.jax.attention import (
     AttnSoftmaxType,
     CPStrategy,
     QKVLayout,
+    SequenceDescriptor,
     canonicalize_attn_mask_type,
     checks,
     fused_attn,
@@ -78,6 +79,12 @@ class DotProductAttention(nn.Module):
         zeros = labelled(nn.initializers.zeros, (None, HEAD_AXES, None, None))
         return self.param("softmax_offset", zeros, (1, heads, 1, 1), jnp.float32)
 
+    def _descriptor(self, given: Any, batch: int) -> Any:
+        """MaxText initializes the module on one row of zeros, with a descriptor of its whole batch."""
+        if not (self.is_initializing() and isinstance(given, SequenceDescriptor)):
+            return given
+        return jax.tree.map(lambda x: x[:batch] if getattr(x, "ndim", 0) and len(x) > batch else x, given)
+
     @nn.compact
     def __call__(
         self,
@@ -104,7 +111,7 @@ class DotProductAttention(nn.Module):
         result = fused_attn(
             qkv,
             bias,
-            sequence_descriptor if mask is None else mask,
+            self._descriptor(sequence_descriptor if mask is None else mask, len(qkv[0])),
             self.make_rng(self.dropout_rng_name) if dropout and not deterministic else None,
             named(AttnBiasType, "attn_bias_type", bias_type),
             canonicalize_attn_mask_type(self.attn_mask_type),

@@ -71,6 +71,12 @@ def test_the_segments_of_queries_and_keys_are_paired_by_id():
     assert_near(found, run(model, arrays(), visible(IDS, keys, causal=False)))
 
 
+def test_ids_of_rows_that_are_not_packed_keep_the_diagonal_of_the_row():
+    keys = np.int32([[1, 1, 2, 2, 2, 1, 1, 3, 3, 3, 3, 0], [7] * 8 + [4] * 4, [0, 0] + [5] * 10, [1] * 12])
+    found = jax.jit(attend)(arrays(), SequenceDescriptor.from_segment_ids_and_pos((IDS, keys)))
+    assert_near(found, jax.jit(model)(arrays(), visible(IDS, keys)))
+
+
 def test_rows_whose_traced_segments_are_too_many_or_overlap_give_nan():
     function = jax.jit(functools.partial(PACKED, max_segments_per_seq=2))
     overlapping = SequenceDescriptor.from_seqlens_and_offsets(LENGTHS + (LENGTHS == 3), OFFSETS)
@@ -287,6 +293,15 @@ def test_the_module_gives_each_heads_largest_logit():
     (_, top), _ = run(lambda x: module.apply({}, *(x[name] for name in "qkv"), ~visible()), x)
     scores = np.einsum("bqhd,bkhd->bhqk", x["q"], x["k"].repeat(2, 2)) / SIZE**0.5
     assert_near(top, np.where(visible(), scores, -np.inf).max((0, 2, 3)))
+
+
+def test_only_init_takes_a_descriptor_of_more_rows_as_maxtext_gives_it():
+    module = DotProductAttention(SIZE, HEADS, scale_factor=SCALE, qkv_layout="THD_THD_THD", max_segments_per_seq=3)
+    arguments = *(x[:1] for x in arrays().values()), SequenceDescriptor.from_segment_ids_and_pos(IDS)
+    out, _ = jax.jit(module.init_with_output)(jax.random.key(0), *arguments)
+    assert_near(out, packed_model()[0][:1])
+    with pytest.raises(ValueError, match="segment_ids have shapes"):
+        module.apply({}, *arguments)
 
 
 def test_the_module_drops_by_its_own_stream_unless_deterministic():
