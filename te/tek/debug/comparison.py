@@ -6,12 +6,12 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tek.common import recipe as kinds
 from tek.common.recipe import Recipe
@@ -56,6 +56,30 @@ def _named(recipes: Any) -> dict[str, Recipe]:
 def _widened(x: Tensor) -> Tensor:
     x = plain(x, "a tensor").detach()
     return x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+
+
+def _fields(x: Any) -> dict[str, Any]:
+    """Of a dataclass, which torch's trees do not enter."""
+    found = fields(x) if is_dataclass(x) and not isinstance(x, type) else ()
+    return {field.name: getattr(x, field.name, None) for field in found}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    found = []
+    for x in tree_leaves(tree):
+        found += [x] if isinstance(x, Tensor) else _tensors(inner) if (inner := _fields(x)) else []
+    return found
+
+
+def _widened_tree(tree: Any) -> Any:
+    def widen(x: Any) -> Any:
+        if inner := _fields(x):
+            x = copy.copy(x)
+            for name, value in inner.items():
+                object.__setattr__(x, name, _widened_tree(value))  # it may be frozen
+        return _widened(x) if isinstance(x, Tensor) else x
+
+    return tree_map(widen, tree)
 
 
 def _fp32_copy(model: torch.nn.Module) -> torch.nn.Module:
@@ -123,12 +147,15 @@ class _Trial:
     """An FP32 copy of a model, whose linear layers are recorded or quantized at will."""
 
     def __init__(self, model: torch.nn.Module, batch: Any, forward: Callable[[Any, Any], Any] | None) -> None:
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
         self._model, self._batch, self._forward = _fp32_copy(model), batch, forward
+        self._buffers = list(zip(self._model.buffers(), model.buffers(), strict=True))
+        self._key: Any = None  # of the recipe under trial
         self._names = {id(module): name or type(module).__name__ for name, module in self._model.named_modules()}
         self._seed = int(torch.randint(2**62, (), device="cpu"))
         self.uses: dict[str, list[_Use]] = {}
         self._states: Mapping[str, LayerState] | None = None  # of the layers to quantize; None while recording
-        self._devices = {x.device for x in (*model.parameters(), *tree_leaves(batch)) if getattr(x, "is_cuda", False)}
+        self._devices = {x.device for x in (*model.parameters(), *_tensors(batch)) if x.is_cuda}
         for module in self._model.modules():
             if type(module).forward is torch.nn.Linear.forward:
                 module.register_forward_hook(self._after_linear, prepend=True, with_kwargs=True)
@@ -139,8 +166,9 @@ class _Trial:
         return use
 
     def _quantizers(self, name: str, device: torch.device) -> Quantizers:
-        state, key = (self._states or {}).get(name), local.autocast.key
-        return state.quantizers(key, device) if state and key else UNQUANTIZED
+        """A model's own `autocast` may switch quantizing off, but does not choose the recipe."""
+        state = (self._states or {}).get(name)
+        return state.quantizers(self._key, device) if state and local.autocast.key else UNQUANTIZED
 
     def _wrap(self, outer: Any, module: Any, gemm: int, inp: Tensor, own: Quantizers) -> Quantizers:
         if id(module) not in self._names:  # another thread's
@@ -172,10 +200,13 @@ class _Trial:
             watch.wrap = outer
 
     def _call(self) -> Any:
-        """Every call gets the same dropout masks, and a batch that no earlier one has changed."""
+        """Every call gets the same dropout masks, and buffers and a batch that no earlier one has changed."""
         for generator in (torch.default_generator, *(torch.cuda.default_generators[d.index] for d in self._devices)):
             generator.manual_seed(self._seed)
-        batch = tree_map_only(Tensor, _widened, dict(self._batch) if isinstance(self._batch, Mapping) else self._batch)
+        for twin, buffer in self._buffers:  # one that the model replaced is a cache, which other attributes describe
+            if twin.shape == buffer.shape:
+                twin.detach().copy_(buffer.detach())
+        batch = _widened_tree(self._batch)
         if self._forward:
             return self._forward(self._model, batch)
         if isinstance(batch, dict):
@@ -196,12 +227,12 @@ class _Trial:
 
     def run(self, recipe: Recipe, states: Mapping[str, LayerState]) -> list[Tensor]:
         with self._watching(states), torch.no_grad(), autocast(recipe=recipe):
+            self._key = local.autocast.key
             return _floats(self._call())
 
 
 def _floats(output: Any) -> list[Tensor]:
-    leaves = tree_leaves(vars(output) if is_dataclass(output) else output)
-    return [plain(x, "the output").detach() for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
+    return [plain(x, "the output").detach() for x in _tensors(output) if x.is_floating_point()]
 
 
 def _output_error(actual: list[Tensor], exact: list[Tensor]) -> float:
@@ -231,10 +262,15 @@ def _measure(uses: list[_Use], recipes: Mapping[str, Recipe], states: Mapping[st
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """Undo the caller's modes for a while, and give back the random generators as they were."""
+def _isolated(model: torch.nn.Module) -> Iterator[None]:
+    """Undo the caller's modes for a while, and give back the random generators and the gradients as they were."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)  # it would give the linear layers nested tensors
+        for parameter in model.parameters():  # a loss may use the model's own
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         gpus = torch.cuda.is_initialized()
         stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count()) if gpus else []))
         for kind in ("cpu", "cuda") if gpus else ("cpu",):
@@ -266,7 +302,7 @@ def compare(
         raise RuntimeError("compare was called inside autocast; accepted: outside it, with the recipe in recipes")
     named, by = _named(recipes), checks.choice("by", by, ("layer", "output"))
     loss, forward = checks.optional_callable("loss", loss), checks.optional_callable("forward", forward)
-    with _isolated():
+    with _isolated(model):
         trial = _Trial(model, batch, forward)
         exact = trial.record(loss)
         uses = {name: [use for use in calls if use.is_whole()] for name, calls in trial.uses.items()}

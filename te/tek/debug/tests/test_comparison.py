@@ -1,6 +1,7 @@
 """`compare`."""
 
 import copy
+import dataclasses
 import math
 import re
 import subprocess
@@ -11,6 +12,7 @@ import torch
 import torch.utils.checkpoint
 
 import tek.pytorch as te
+from tek.common.recipe import DelayedScaling
 from tek.debug import compare
 from tek.debug.features.fake_quant import fake_quantize
 from tek.pytorch.tests.support import RECIPES, WIDTH, assert_same, batch, inside, make_layer, randn, scaling_state, step
@@ -181,3 +183,52 @@ def test_it_needs_neither_nvdlfw_inspect_nor_matplotlib():
         "print(tek.debug.compare(torch.nn.Linear(16, 16), torch.ones(16, 16), 'mxfp8'))"
     )
     assert "1  Linear" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+
+
+class _Around(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.layer, self.call = torch.nn.Linear(32, 32), call
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return self.call(self, x)
+
+
+def _with_own_recipe(model, x):
+    with te.autocast(recipe=DelayedScaling()):
+        return model.layer(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Box:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("call", "pack"),
+    [
+        (_with_own_recipe, torch.clone),
+        (lambda model, x: model.layer(x) * model.calls.add_(1), torch.clone),
+        (lambda model, box: {"result": _Box(model.layer(box.x))}, _Box),
+    ],
+    ids=["own autocast", "changing buffer", "dataclasses"],
+)
+def test_what_surrounds_a_layer_does_not_change_the_outputs_error(call, pack):
+    model, x, recipes = _Around(call).bfloat16(), torch.randn(32, 32).bfloat16(), ["delayed", "current", "nvfp4"]
+    assert compare(model, pack(x), recipes).output == pytest.approx(compare(model.layer, x, recipes).output)
+
+
+def test_a_loss_that_uses_the_models_parameters_leaves_their_gradients():
+    model = torch.nn.Linear(32, 32)
+    model.bias.grad = torch.ones(32)
+    compare(model, torch.randn(8, 32), ["current"], loss=lambda y: model(y).sum())
+    assert model.weight.grad is None
+    assert model.bias.grad.eq(1).all()
+
+
+def test_torchs_encoder_with_padding():
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    batch = {"src": torch.randn(2, 8, 32), "src_key_padding_mask": torch.arange(8) >= torch.tensor([[8], [5]])}
+    assert 0 < compare(model, batch, ["current"]).output["current"] < 0.1
+    assert torch.backends.mha.get_fastpath_enabled()
