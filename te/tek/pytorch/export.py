@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tek.pytorch.handle import Compilable
@@ -41,13 +42,16 @@ def assert_warmed_up(module: torch.nn.Module) -> None:
         raise AssertionError(f"a {type(module).__name__} has never run; accepted: one forward pass before the export")
 
 
-def _quantize_and_dequantize(x: Any, step: Any, fmt: str) -> Any:
+def _quantize_and_dequantize(x: Any, step: Any, fmt: str, paired: bool = True) -> Any:
     from onnxscript import ir
     from onnxscript import opset19 as op
 
     kind = ir.DataType.FLOAT8E4M3FN if fmt == "e4m3" else ir.DataType.FLOAT8E5M2
-    zero = op.Constant(value=ir.tensor(0.0, dtype=kind))
-    return op.DequantizeLinear(op.QuantizeLinear(x, step, zero), step, zero)
+    zero = op.Constant(value=ir.tensor(np.zeros(tuple(step.shape), kind.numpy())))
+    codes = op.QuantizeLinear(x, step, zero, axis=-1)
+    if paired:
+        return op.DequantizeLinear(codes, step, zero, axis=-1)
+    return op.Mul(op.Cast(codes, to=ir.DataType.FLOAT), step)
 
 
 #: For `torch.onnx.export`'s `custom_translation_table`.

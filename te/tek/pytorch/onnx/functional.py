@@ -51,7 +51,8 @@ def linear(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gemm: in
     inner = dtype if dtype is torch.float16 and not casts else torch.float32
     operands = [x.to(inner), weight.to(inner)]
     for index, (spec, scale) in enumerate(casts):
-        operands[index] = rounded(spec, operands[index], scale)
+        # ONNX Runtime 1.30 takes a MatMul of two DequantizeLinear nodes for one of integers, and rejects the model.
+        operands[index] = rounded(spec, operands[index], scale, paired=index == 0)
     return F.linear(operands[0], operands[1], None if bias is None else bias.to(inner)).to(dtype)
 
 

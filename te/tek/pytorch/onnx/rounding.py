@@ -10,17 +10,20 @@ _TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _SMALLEST = 2.0**-126
 
 
-def _round_fp8(x: Tensor, step: Tensor, fmt: str) -> Tensor:
+def _round_fp8(x: Tensor, step: Tensor, fmt: str, paired: bool = True) -> Tensor:
     largest = torch.finfo(_TYPES[fmt]).max
     return (x / step).clamp(-largest, largest).to(_TYPES[fmt]).float() * step
 
 
 _library = torch.library.Library("tek", "FRAGMENT")
 _library.impl(
-    _library.define("round_fp8(Tensor x, Tensor step, str fmt) -> Tensor"), _round_fp8, "CompositeExplicitAutograd"
+    _library.define("round_fp8(Tensor x, Tensor step, str fmt, bool paired=True) -> Tensor"),
+    _round_fp8,
+    "CompositeExplicitAutograd",
 )
 _library.impl("round_fp8", torch.library.fallthrough_kernel, "Autograd")
-#: The nearest multiple of the scalar `step` by an FP8 number. An op, so that it exports as a pair of Q/DQ nodes.
+#: The nearest multiple of `step` by an FP8 number. An op, so that it exports as a pair of Q/DQ nodes.
+#: Unless `paired`, a cast and a product take the place of the second.
 round_fp8 = torch.ops.tek.round_fp8.default
 
 
@@ -65,12 +68,13 @@ def _nvfp4(spec: QuantSpec, blocks: Tensor, amax: Tensor) -> Tensor:
     return torch.where(errors[1] < errors[0], four, six)
 
 
-def rounded(spec: QuantSpec, x: Tensor, scale: float | None) -> Tensor:
+def rounded(spec: QuantSpec, x: Tensor, scale: float | None, paired: bool) -> Tensor:
     """x [..., K] in FP32, after a cast and back. `scale` is that of delayed scaling."""
     if scale is not None:
-        return round_fp8(x, 1 / x.new_full((), scale), spec.fmt)
+        # One step for each column: ONNX Runtime 1.30 moves a constant scalar's nodes past operators that lack FP8.
+        return round_fp8(x, 1 / x.new_full(x.shape[-1:], scale), spec.fmt, paired)
     if not spec.block:
-        return round_fp8(x, 1 / _scale(spec, x.abs().amax(tuple(range(x.dim())))), spec.fmt)
+        return round_fp8(x, 1 / _scale(spec, x.abs().amax(tuple(range(x.dim())))), spec.fmt, paired)
     matrix = x.reshape(-1, x.shape[-1])
     (rows, cols), height = matrix.shape, spec.block_rows
     matrix = torch.nn.functional.pad(matrix, (0, -cols % spec.block, 0, -rows % height if spec.square else 0))
