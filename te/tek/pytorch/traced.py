@@ -92,7 +92,7 @@ class _Inputs:
         self.handles: list[Tensor] = []
         self.numbers: list[int] = []
         self.parameters: list[tuple[int, tuple[str, ...], str]] = []
-        self.foreign = self.quantized = self.hidden = self.delays = False
+        self.foreign = self.quantized = self.hidden = self.trains_hidden = self.delays = False
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """See `Site.arguments`."""
@@ -128,6 +128,7 @@ class _Inputs:
         for name, parameter in found:
             if name in diverted or isinstance(parameter, QuantizedTensorStorage):
                 self.hidden = True
+                self.trains_hidden = self.trains_hidden or getattr(module, name).requires_grad
             elif parameter is not None:
                 self.parameters.append((len(self.tensors), path, name))
                 self.tensors.append(parameter)
@@ -146,6 +147,17 @@ def _in_checkpoint() -> bool:
 
 
 @run_while_tracing
+def _untrack_quantized() -> None:
+    """Dynamo takes a quantized weight for a plain object, and fails at any new module that holds a tracked one."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects: Any = InstructionTranslator.current_tx().output.side_effects
+    for key, variable in list(effects.id_to_variable.items()):
+        if isinstance(vars(variable).get("value"), QuantizedTensorStorage) and not effects.is_modified(variable):
+            del effects.id_to_variable[key]
+
+
+@run_while_tracing
 def _site(function: Any, facts: tuple[Any, ...], results: Any, flags: tuple[bool, ...]) -> str:
     training, frees, delays, replayable = flags
     arguments, parameters, wanted, key, mixed = facts
@@ -159,7 +171,7 @@ def _site(function: Any, facts: tuple[Any, ...], results: Any, flags: tuple[bool
 def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, Any], replayable: bool) -> Any:
     single, tensors = isinstance(results, Result), inputs.tensors
     given = [results] if single else [one for one in results if one is not None]
-    training = torch.is_grad_enabled() and (inputs.hidden or any([x.requires_grad for x in tensors]))  # noqa: C419
+    training = torch.is_grad_enabled() and (inputs.trains_hidden or any([x.requires_grad for x in tensors]))  # noqa: C419
     if training and not any([x.requires_grad for x in tensors]):  # noqa: C419
         tensors.append(ANCHOR)
     wanted = [(index, x.dim(), x.dtype, x.device) for index, x in enumerate(tensors) if training and x.requires_grad]
@@ -195,13 +207,17 @@ def compilable(
                 if args and isinstance(args[0], Compilable):
                     args[0].__dict__["forwarded_at_least_once"] = True
                 return eager(*args, **kwargs)
-            inputs = _Inputs()
+            inputs, is_method = _Inputs(), len(args) > 0 and isinstance(args[0], Compilable)
+            if is_method:
+                list(args[0].modules())  # Dynamo must meet them before their weights: see `_untrack_quantized`
             arguments = inputs.encode((args, kwargs))
             promised = results(*args, **kwargs) if inputs.tensors and not inputs.quantized else UNTRACED
             if isinstance(promised, str):
                 return (function if promised == INLINE else eager)(*args, **kwargs)
-            if args and isinstance(args[0], Compilable):
+            if is_method:
                 inputs.add_parameters(args[0], ())
+            if inputs.hidden:
+                _untrack_quantized()
             caches = (args[position] if position < len(args) else kwargs.get(_CACHING)) is not None
             return _as_op(function, promised, inputs, arguments, replayable and not caches)
 

@@ -334,3 +334,29 @@ def test_a_weight_can_be_viewed_and_saved_in_inference_mode(device, kind):
         assert_same(layer.weight.T, values.T)
         assert_same(layer.weight[1], values[1])
         assert_same(layer.weight.split(8)[1], values[8:16])
+
+
+@pytest.mark.parametrize("kind", ["ops", "shared"])
+def test_a_weight_that_several_modules_hold_compiles(device, kind):
+    def make(params_dtype, device):
+        if kind == "ops":
+            return te.ops.Sequential(te.ops.Linear(WIDTH, WIDTH, dtype=params_dtype, device=device), te.ops.GELU())
+        layer = te.Linear(WIDTH, WIDTH, params_dtype=params_dtype, device=device)
+        return torch.nn.Sequential(torch.nn.Sequential(layer), torch.nn.Sequential(layer))
+
+    recipe, data = KINDS["current"](), batch(device)
+    model, twin = (build(recipe, device, make) for _ in range(2))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_same(results(model, inside(recipe, compiled), *data), results(twin, inside(recipe, twin), *data))
+
+
+def test_a_compiled_frozen_layer_records_nothing_until_it_is_thawed(device):
+    recipe, (x, _) = KINDS["mxfp8"](), batch(device)
+    layer = build(recipe, device).requires_grad_(False)
+    torch.compiler.reset()
+    forward = inside(recipe, torch.compile(layer, backend="aot_eager", fullgraph=True))
+    assert not forward(x).requires_grad
+    layer.weight.requires_grad_()
+    forward(x).sum().backward()
+    assert layer.weight.grad.any()
