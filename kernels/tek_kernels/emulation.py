@@ -17,11 +17,14 @@ def operand_options(spec: QuantSpec, other: QuantSpec) -> Dequantize:
 
 
 def product_scale(
-    xp: Arrays, a_spec: QuantSpec, a: dict[str, Tensor], b_spec: QuantSpec, b: dict[str, Tensor]
+    xp: Arrays, a_spec: QuantSpec, a: dict[str, Tensor], b_spec: QuantSpec, b: dict[str, Tensor], ndim: int = 2
 ) -> Tensor:
-    """The matrix, broadcastable to A·Bᵀ, that the product of the widened operands is multiplied by; or None."""
+    """What the product of the widened operands is multiplied by, broadcastable to its `ndim` dimensions; or None."""
     left = outer_scale(xp, a_spec, a["scale"], a.get("amax"))
     right = outer_scale(xp, b_spec, b["scale"], b.get("amax"))
+    if right is not None:
+        right = right[(None,) * (ndim - right.ndim)]
     if left is None:
-        return None if right is None else right[None, :]
-    return left[:, None] if right is None else xp.mul(left[:, None], right[None, :])
+        return right
+    left = left[(..., *[None] * (ndim - left.ndim))]
+    return left if right is None else xp.mul(left, right)

@@ -19,7 +19,7 @@ from tek.jax.runner import run_on_tokens
 from tek_kernels import choices, host
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.dequantize.reference import outer_scale
-from tek_kernels.emulation import operand_options
+from tek_kernels.emulation import operand_options, product_scale
 from tek_kernels.formats import FORMATS
 from tek_kernels.hardware import why_not_native
 from tek_kernels.quantize import QUANTIZE, Quantize
@@ -48,16 +48,8 @@ def copy_of(results: dict[str, Any], side: str) -> Copy:
 
 def _finish(gemm: Gemm, sums: jax.Array, a: Copy, b: Copy, addends: Addends) -> jax.Array:
     """Apply the tensor-wide or row-wide scales to an FP32 product, and add the addends."""
-    left, right = (
-        outer_scale(JAX, gemm.a, a["scale"], a.get("amax")),
-        outer_scale(JAX, gemm.b, b["scale"], b.get("amax")),
-    )
-    if left is not None:
-        left = lax.expand_dims(left, range(left.ndim, sums.ndim))
-    if right is not None:
-        right = lax.expand_dims(right, range(sums.ndim - right.ndim))
-    if scales := [scale for scale in (left, right) if scale is not None]:
-        sums = sums * functools.reduce(JAX.mul, scales)
+    if (scale := product_scale(JAX, gemm.a, a, gemm.b, b, sums.ndim)) is not None:
+        sums = sums * scale
     return plus(sums, addends).astype(gemm.dtype)
 
 

@@ -142,10 +142,10 @@ class Problem:
         """`whole`, in a form that XLA's partitioner turns into one call on each shard."""
 
         def partition(mesh: Any, shapes: tuple[dict[str, Any]], _: Any) -> tuple[Any, ...]:
-            division, meshes = self.division(shapes[0]), [x.sharding.mesh for x in shapes[0].values()]
-            counts = {f: math.prod(meshes[0].shape[axis] for axis in axes) for f, axes in division.items()}
+            division = self.division(shapes[0])
+            counts = {f: math.prod(mesh.shape[axis] for axis in axes) for f, axes in division.items()}
             operands, results = (
-                {name: NamedSharding(meshes[0], self.spec(name, division)) for name in names}
+                {name: NamedSharding(mesh, self.spec(name, division)) for name in names}
                 for names in (self.inputs, self.results)
             )
             return mesh, without_mesh(lambda local: self._on_shard(run, division, counts, local)), results, (operands,)
