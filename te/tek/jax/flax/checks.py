@@ -1,15 +1,15 @@
 """Checks of the modules' fields and inputs."""
 
 import numbers
-from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from tek.common.checks import choice as choice
+from tek.common.checks import probability as probability
 from tek.jax.dense import normalize_axes
-
-_T = TypeVar("_T")
 
 
 def size(name: str, value: Any, least: int = 1) -> int:
@@ -23,18 +23,6 @@ def sizes(name: str, value: Any) -> tuple[int, ...]:
     if not given or not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in given):
         raise ValueError(f"{name} is {value!r}; accepted: a size, or a sequence of sizes")
     return given
-
-
-def probability(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} is {value!r}; accepted: a number from 0 to 1")
-    return float(value)
-
-
-def choice(name: str, value: _T, accepted: Collection[_T]) -> _T:
-    if value not in tuple(accepted):
-        raise ValueError(f"{name} is {value!r}; accepted: {', '.join(map(repr, accepted))}")
-    return value
 
 
 def floats(name: str, x: Any, ndim: int | None = None) -> jax.Array:

@@ -1,12 +1,13 @@
 """Checks of the arguments that modules have in common. They run before any state changes."""
 
 import numbers
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from tek.common.checks import choice as choice
+from tek.common.checks import probability as probability
 from tek.pytorch.tensor.base import FLOAT_TYPES
 from tek_kernels.plan import MAX_DIM
 
@@ -18,18 +19,6 @@ def size(name: str, value: Any, limit: int = MAX_DIM) -> int:
     if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
         raise ValueError(f"{name} is {value!r}; accepted: an integer from 1 to {limit}")
     return int(value)
-
-
-def choice(name: str, value: _T, accepted: Sequence[Any]) -> _T:
-    if value not in accepted:
-        raise ValueError(f"{name} is {value!r}; accepted: {', '.join(map(repr, accepted))}")
-    return value
-
-
-def probability(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} is {value!r}; accepted: a number from 0 to 1")
-    return float(value)
 
 
 def optional_callable(name: str, function: _T) -> _T:
