@@ -49,6 +49,12 @@ class JaxArrays(Arrays):
     def put(self, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         return x.at[index].set(values)
 
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.at[index].add(rows)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return jnp.argsort(x, stable=True)
+
     def encode_fp8(self, x: Tensor, fmt: str) -> Tensor:
         """On the bits, because some of XLA's conversions to FP8 round twice, by way of FP16."""
         element, bits = FORMATS[fmt], self.bitcast(x, "int32")

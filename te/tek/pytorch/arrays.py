@@ -46,5 +46,11 @@ class TorchArrays(Arrays):
     def put(self, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         return x.index_put((index,), values)
 
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.index_add(0, index, rows)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return torch.argsort(x, stable=True)
+
 
 arrays_on = functools.cache(TorchArrays)

@@ -1,0 +1,41 @@
+"""The options of the maps, and of the moves that follow them."""
+
+from dataclasses import dataclass
+
+from tek_kernels.plan import MAX_DIM
+
+FORMS = "mask", "index"
+#: An index map does not say how many experts there are, and each needs a counter. Chunks have the same limit.
+MAX_INDEX = 16384
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int
+    align: int = 1
+
+    label = "map"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rows <= MAX_DIM:
+            raise ValueError(f"num_out_tokens is {self.rows}; accepted: 0 to {MAX_DIM}")
+        if not 1 <= self.align <= 2**16:
+            raise ValueError(f"align_size is {self.align}; accepted: 1 to {2**16}")
+
+
+@dataclass(frozen=True)
+class Move:
+    form: str = "mask"
+    mark: bool = False
+
+    def __post_init__(self) -> None:
+        if self.form not in FORMS:
+            raise ValueError(f"map_type is {self.form!r}; accepted: {', '.join(FORMS)}")
+
+    @property
+    def label(self) -> str:
+        return self.form
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """How many tokens a map of this shape has, and how many routes each may have."""
+        return (shape[0], shape[1] // 2) if self.form == "mask" else (shape[1], shape[0])
