@@ -5,7 +5,19 @@ from types import ModuleType
 
 from tek.common import environment
 from tek.common.roles import DelayedScalingRequest, QuantizerRequest, QuantizerRole
-from tek.pytorch import cpu_offload, custom_recipes, distributed, export, graph, nvtx, ops, optimizers, tensor
+from tek.pytorch import (
+    cpu_offload,
+    custom_recipes,
+    distributed,
+    export,
+    graph,
+    nvtx,
+    ops,
+    optimizers,
+    permutation,
+    router,
+    tensor,
+)
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
@@ -19,6 +31,14 @@ from tek.pytorch.graph import make_graphed_callables
 from tek.pytorch.model_init import fp8_model_init, quantized_model_init
 from tek.pytorch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from tek.pytorch.newton_schulz import CusolverMpCtx, newton_schulz, newton_schulz_tp
+from tek.pytorch.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from tek.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -125,6 +145,14 @@ __all__ = [
     "is_nvfp4_available",
     "make_graphed_callables",
     "mark_not_offload",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
+    "permutation",
+    "router",
     "newton_schulz",
     "newton_schulz_tp",
     "nvtx",
