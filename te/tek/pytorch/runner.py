@@ -1,6 +1,8 @@
 """The PyTorch runner: executes any plan, on the GPU through its kernels and elsewhere through its reference."""
 
+import contextlib
 import functools
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.arrays import arrays_on
-from tek.pytorch.compiled.recorder import recorder
+from tek.pytorch.compiled.recorder import Launcher, recorder
 from tek.pytorch.cuda import driver
 from tek.pytorch.device import allocator, arch_of, current_index, dense, raw_stream
 from tek.pytorch.packing import Pack
@@ -20,6 +22,7 @@ from tek_kernels.plan import Array, Op
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _caches: list[Any] = []
+_NOTHING = contextlib.nullcontext()
 
 
 def cached(function: _F) -> _F:
@@ -40,6 +43,9 @@ class Program:
     wants alignment. It updates inputs in place as the plan says, and returns one tensor for each of `results`: the
     output of that name, or a `Pack` of all the outputs whose names start with it and an underscore. `shapes` gives
     some outputs other dimensions than the plan's, which costs less host time than a view.
+
+    `given` names the call's arguments, if they are not the inputs one by one. Each is an input, a `Pack` of the inputs
+    whose names start with it and an underscore, or a list of those whose names start with it and a dot.
     """
 
     def __init__(
@@ -50,16 +56,15 @@ class Program:
         device: torch.device,
         results: Sequence[str] = (),
         shapes: Mapping[str, tuple[int, ...]] | None = None,
+        given: Sequence[str] = (),
     ) -> None:
         arch = arch_of(device)
         self.op, self.options, self.device = op, options, device
         self.plan = plan = op.plan(options, inputs, arch)
         self.results = tuple(results or plan.outputs)
-        self._packs = {
-            prefix: Pack({name: array for name, array in plan.outputs.items() if name.startswith(prefix + "_")})
-            for prefix in self.results
-            if prefix not in plan.outputs
-        }
+        lists = {name: [own for own in inputs if own.startswith(name + ".")] for name in given}
+        self._given = tuple(own for name in given for own in lists[name] or [name]) or tuple(plan.inputs)
+        self._packs = _packs(self._given, plan.inputs) | _packs(self.results, plan.outputs)
         self._allocators = [self._allocator(name, shapes or {}) for name in self.results]
         self.label = f"{op.name} {options.label}"
         self._reason = (
@@ -71,6 +76,8 @@ class Program:
                 self._prepare_launches(arch)
             self.call = self._launch
             choices.record("pytorch", self.label, "Triton kernel")
+        if any(lists.values()):
+            self.call = functools.partial(_with_lists, self.call, [bool(lists[name]) for name in given])
 
     def _allocator(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> Callable[[], Tensor]:
         if name in self._packs:
@@ -83,17 +90,20 @@ class Program:
         plan, binaries = self.plan, compile_plan(self.plan, arch)
         scratch = Pack({**plan.scratch, **descriptor_memory(plan, binaries)})
         places: dict[str, tuple[int, int]] = {}
-        for index, name in enumerate((*plan.inputs, *self.results)):
+        for index, name in enumerate((*self._given, *self.results)):
             offsets = self._packs[name].offsets if name in self._packs else {name: 0}
             places |= {part: (index, offset) for part, offset in offsets.items()}
         places |= {name: (-1, offset) for name, offset in scratch.offsets.items()}
         self._scratch = allocator((scratch.nbytes,), torch.uint8, self.device) if scratch.arrays else None
         self._index = self.device.index
         self._zeroed = [(*places[name], plan.arrays[name].nbytes) for name in plan.zeroed]
-        self._launches = []
+        self._launches: list[tuple[Launcher, list[tuple[int, int]]]] = []
         for launch, binary in zip(plan.launches, binaries, strict=True):
             kernel = driver.Kernel(binary, launch, self._index)
-            self._launches.append((kernel.launch, [places[name] for name in kernel.pointers]))
+            function, names = kernel.launch, kernel.pointers
+            for table in (name for name in kernel.pointers if name in plan.tables):
+                function, names = _with_table(function, names, table, plan.tables[table], self.device)
+            self._launches.append((function, [places[name] for name in names]))
 
     def _launch(self, *inputs: Tensor) -> list[Tensor]:
         if current_index() != self._index:
@@ -122,8 +132,9 @@ class Program:
         return recorder.operate(self._by_reference, *inputs) if recorder.active else self._by_reference(*inputs)
 
     def _by_reference(self, *inputs: Tensor) -> list[Tensor]:
-        arrays = self.plan.inputs
-        given = {name: x.detach().view(arrays[name].shape) for name, x in zip(arrays, inputs, strict=True)}
+        arrays, given = self.plan.inputs, dict[str, Tensor]()
+        for name, x in zip(self._given, (x.detach() for x in inputs), strict=True):
+            given |= self._packs[name].views(x) if name in self._packs else {name: x.view(arrays[name].shape)}
         if host.interpreting and self.device.type == "cpu":
             choices.record("pytorch", self.label, "interpreter", self._reason)
             numpy = host.run_interpreter(self.op, self.options, **{name: _to_numpy(x) for name, x in given.items()})
@@ -140,6 +151,42 @@ class Program:
         for name, target in targets.items():
             target.copy_(values[name].reshape(target.shape))
         return results
+
+
+def _packs(names: Sequence[str], arrays: Mapping[str, Array]) -> dict[str, Pack]:
+    return {
+        prefix: Pack({name: array for name, array in arrays.items() if name.startswith(prefix + "_")})
+        for prefix in names
+        if prefix not in arrays
+    }
+
+
+def _with_lists(call: Callable[..., list[Tensor]], are_lists: list[bool], *arguments: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for is_list, argument in zip(are_lists, arguments, strict=True):
+        tensors += argument if is_list else (argument,)
+    return call(*tensors)
+
+
+def _with_table(
+    launch: Launcher, names: list[str], table: str, words: Sequence[int | str], device: torch.device
+) -> tuple[Launcher, list[str]]:
+    """A launch that takes, in place of a table's address, the addresses that go in it. Gives their names too."""
+    from tek.pytorch.optimizers.tables import table_on  # that package imports this module
+
+    head = struct.pack(f"{len(numbers := [word for word in words if isinstance(word, int)])}q", *numbers)
+    members = [word for word in words if isinstance(word, str)]
+    if list(words) != [*numbers, *members]:
+        raise ValueError(f"{table} has a number after an address; accepted: numbers first")
+    first = names.index(table)
+    last = first + len(members)
+
+    def launch_with_table(stream: int, addresses: list[int]) -> None:
+        with recorder.paused() if recorder.active else _NOTHING:
+            filled = table_on(device, stream, head, tuple(addresses[first:last]))
+        launch(stream, [*addresses[:first], filled.data_ptr(), *addresses[last:]])
+
+    return launch_with_table, [*names[:first], *members, *names[first + 1 :]]
 
 
 def _zero(nbytes: int, device: int, stream: int, addresses: list[int]) -> None:
@@ -168,6 +215,7 @@ def run(op: Op, options: Any, **inputs: Tensor) -> dict[str, Tensor]:
             raise ValueError(f"{op.name}: {name} is on {x.device}; accepted: {device}, like the other inputs")
     program = _program(op, options, tuple(host.describe(inputs).items()), device)
     aligned = {name for launch in program.plan.launches for name in launch.pointers if name not in launch.unaligned}
+    aligned.update(*program.plan.tables.values())
     ready = {name: dense(x.detach()) if name in aligned else x.detach().contiguous() for name, x in inputs.items()}
     outputs = dict(zip(program.results, program.call(*ready.values()), strict=True))
     for name in program.plan.updated:

@@ -1,0 +1,56 @@
+"""The bundles that both kernels take. In a launch each field holds a name, and in a kernel that argument."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tek_kernels.spec import QuantSpec
+
+
+class Matrix(NamedTuple):
+    """An operand or the result. A `stride` is from one row to the next, and a `step` from one group to the next."""
+
+    data: Any  # with a table, the first group's
+    table: Any
+    scale: Any
+    amax: Any
+    stride: Any
+    step: Any
+    scale_stride: Any
+    scale_step: Any
+    amax_step: Any
+
+
+class Sizes(NamedTuple):
+    """A group's product is [rows, cols], summed over `depth`. Where that is the group's own size, this holds M."""
+
+    groups: Any
+    tokens: Any
+    rows: Any
+    cols: Any
+    depth: Any
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a kernel reads an operand."""
+
+    spec: QuantSpec | None
+    flipped: bool  # the summed dimension is the first, not the last
+
+    @property
+    def kind(self) -> str:
+        """One of "float", "tensor", "block", "mx" and "nvfp4"."""
+        return "float" if self.spec is None else self.spec.scaling if self.spec.block else "tensor"
+
+
+@dataclass(frozen=True)
+class Method:
+    """How Hopper's kernel makes its tiles of 128 by 256."""
+
+    wgrad: bool
+    promoting: bool
+    accumulate: bool
+    stages: int = 4  # of operands, 48 KiB each
+    buffers: int = 2  # through which a warpgroup stores its half of a tile
+    piece: int = 128  # the bytes in a buffer's 64 rows
+    band: int = 8  # see `groups.corner`
