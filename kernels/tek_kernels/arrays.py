@@ -70,6 +70,16 @@ class Arrays:
         x[index] = values
         return x
 
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """A copy of x with each of `rows` added to x[index], which may repeat."""
+        x = x.copy()
+        np.add.at(x, index, rows)
+        return x
+
+    def argsort(self, x: Tensor) -> Tensor:
+        """Of a vector, with equal values left in their order."""
+        return np.argsort(x, kind="stable")
+
     def amax(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """The largest FP32 magnitude, keeping dimensions. An integer maximum, since a float one can drop a NaN."""
         return self.bitcast(self.lib.amax(self.bitcast(x, "int32") & 0x7FFFFFFF, tuple(axes), keepdims=True), "float32")
