@@ -33,6 +33,15 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
+def parts_of(weight: Tensor) -> Sequence[Tensor]:
+    """The parameters whose rows a weight holds."""
+    return getattr(weight, "_joined_from", (weight,))
+
+
+def _is_frozen(x: Tensor) -> bool:
+    return isinstance(x, torch.nn.Parameter) and not x.requires_grad
+
+
 class _Kind:
     """A spec on a device. Shared between layers and hashed by identity, it is a cheap key for their programs."""
 
@@ -125,7 +134,8 @@ class CachingCaster(Caster):
         unusable = not copies or (copies[0].is_inference() and not torch.is_inference_mode_enabled())
         if self._refresh or unusable or len(copies) < 1 + col:
             # A reentrant checkpoint's first pass needs no column copy, but other microbatches' second passes will.
-            copies[:] = self._fresh.cast(x, rows, cols, True, col or bool(recompute.here.regions), None)
+            later = bool(recompute.here.regions) and not all(map(_is_frozen, parts_of(x)))
+            copies[:] = self._fresh.cast(x, rows, cols, True, col or later, None)
             mark_not_offload(*copies)
         return copies[: 1 + col]
 

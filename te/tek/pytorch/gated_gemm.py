@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tek.pytorch.casting import Source
 from tek.pytorch.device import arch_of, dtype_name
+from tek.pytorch.frozen import Frozen
 from tek.pytorch.gemm import Gemm
 from tek.pytorch.linear_function import Layer
 from tek.pytorch.packing import copy_pack
@@ -68,10 +69,13 @@ def multiply_and_differentiate(
 
     `grad` and `weight` are the copies that `second.input_gradient` multiplies.
     """
-    gemm = second.q.dgrad
+    dgrad = second.q.dgrad
+    gemm = dgrad.gemm if type(dgrad) is Frozen else dgrad
     if type(gemm) is not Gemm or first.bias_dtype is not None or first.grad_caster() is not first.q.grad:
         return None
     if first.q.grad.spec is None:
         return None
     found = _source(gemm, kind, first.q.grad.spec, second.m, second.k, second.n, first.dtype, True)
+    if found and type(dgrad) is Frozen:
+        weight = dgrad.column_copy(weight, second.n, second.k)
     return found and first.produce_grad(found[0], (*_operands(found, grad, weight), hidden))

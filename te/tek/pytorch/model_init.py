@@ -41,6 +41,8 @@ class ModelInit(NamedTuple):
         quantizer.internal, quantizer._primary = False, True
         quantizer.set_usage(rowwise=True, columnwise=self._keeps_columns(quantizer))
         empty = quantizer.make_empty(like.shape, dtype=like.dtype, device=like.device)
+        if quantizer.columnwise_usage and not like.requires_grad:
+            empty.update_usage(columnwise_usage=False)
         empty._compact()
         weight = Parameter(empty, like.requires_grad)
         vars(weight).update({name: value for name, value in vars(like).items() if name not in vars(weight)})

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from tek.pytorch import recompute
 from tek.pytorch.casting import Caster, Form, Multiplies, Quantizers
 from tek.pytorch.mixed import Split, values
 from tek.pytorch.offload import mark_not_offload
@@ -34,10 +36,10 @@ class _Dequantizing:
     """A weight's caster, given the values of a weight in another format."""
 
     def __init__(self, caster: Any, dtype: torch.dtype) -> None:
-        self._caster, self._dtype, self.restore = caster, dtype, caster.restore
+        self._caster_of_values, self._dtype, self.restore = caster, dtype, caster.restore
 
     def cast(self, x: Any, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
-        return self._caster.cast(x._dequantized(self._dtype), rows, cols, row, col, None)
+        return self._caster_of_values.cast(x._dequantized(self._dtype), rows, cols, row, col, None)
 
 
 class _Stored:
@@ -74,13 +76,27 @@ class _Stored:
         return self._dgrad.multiply(grad, copy, shape, k, *options)
 
 
-def _follow_freezing(weight: QuantizedTensor) -> None:
-    """A frozen weight keeps one copy. Thawed, it gets the other back, as a model that loads it would."""
-    if not weight.requires_grad:
+def mark_trained(weight: QuantizedTensor) -> None:
+    """Have a weight keep its column copy under `no_grad`, so that evaluating changes no later step."""
+    weight._quantizer._trained = True
+
+
+def follow_use(weight: Any) -> None:
+    """A weight of `quantized_model_init` keeps one copy while it is frozen, or has only run under `no_grad`.
+
+    When it trains it gets the other back, as a model that loads it would.
+    """
+    quantizer: Any = getattr(weight, "_quantizer", None)
+    if not (getattr(quantizer, "_primary", False) and quantizer.columnwise_usage and isinstance(weight, Parameter)):
+        return
+    trains = weight.requires_grad and (torch.is_grad_enabled() or bool(recompute.look_around()))
+    if trains:
+        mark_trained(weight)
+    if not (weight.requires_grad and getattr(quantizer, "_trained", False)):
         if weight._has("row") and weight._has("col"):
             weight.update_usage(columnwise_usage=False)
-    elif weight._quantizer.columnwise_usage and not weight._has("col") and torch.is_grad_enabled():
-        whole = weight._quantizer.quantize(weight.detach())
+    elif trains and not weight._has("col"):
+        whole = quantizer.quantize(weight.detach())
         whole._compact()
         for name in weight._COPIES["col"].values():
             setattr(weight, name, getattr(whole, name))
@@ -90,8 +106,7 @@ def for_weight(q: Quantizers, weight: QuantizedTensor, dtype: torch.dtype) -> Qu
     """Quantizers for `weight` itself: its bytes if `quantized_model_init` made it in their format, or its values."""
     caster = getattr(q.weight, "_fresh", q.weight)  # stored bytes need no cache
     primary = getattr(weight._quantizer, "_primary", False)
-    if primary and isinstance(weight, torch.nn.Parameter):
-        _follow_freezing(weight)
+    follow_use(weight)
     if not (primary and isinstance(caster, Caster | Split) and _holds(weight, "row", caster.forms[0])):
         quantizes = any(getattr(caster, "forms", ()))
         return q._replace(weight=_Dequantizing(q.weight, weight.dtype if quantizes else dtype))

@@ -21,6 +21,7 @@ from tek.pytorch.device import current_arch
 from tek.pytorch.handle import Addressable, Compilable
 from tek.pytorch.mode import MODES, Mode, local, mode_key, run_while_tracing, untraced
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
+from tek.pytorch.traced_tensor import is_traceable
 
 __all__ = ["INLINE", "UNTRACED", "Compilable", "Result", "compilable", "end_forward", "exporting", "key_of"]
 
@@ -96,7 +97,7 @@ class _Inputs:
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """See `Site.arguments`."""
-        if isinstance(value, QuantizedTensorStorage):
+        if isinstance(value, QuantizedTensorStorage) and not is_traceable(value):
             self.quantized = True
             return "constant", None
         if isinstance(value, Tensor):
@@ -169,7 +170,7 @@ def _site(function: Any, facts: tuple[Any, ...], results: Any, flags: tuple[bool
 
 
 def _as_op(function: Any, results: Any, inputs: _Inputs, arguments: tuple[str, Any], replayable: bool) -> Any:
-    single, tensors = isinstance(results, Result), inputs.tensors
+    single, tensors = isinstance(results, Result), [x.dequantize() if is_traceable(x) else x for x in inputs.tensors]
     given = [results] if single else [one for one in results if one is not None]
     training = torch.is_grad_enabled() and (inputs.trains_hidden or any([x.requires_grad for x in tensors]))  # noqa: C419
     if training and not any([x.requires_grad for x in tensors]):  # noqa: C419
@@ -191,8 +192,9 @@ def compilable(
 ) -> Callable[[_F], _F]:
     """Have `torch.compile` take a function, or a method of a `Compilable`, as one op.
 
-    Both arguments take the function's arguments. `results` gives a `Result`, a tuple of those and None, `INLINE` or
-    `UNTRACED`. It need check nothing, since the function will. `exported` stands in for the function in `onnx_export`.
+    Both arguments take the function's arguments. `results` gives a `Result`, a tuple of those and None, `INLINE`,
+    `UNTRACED`, or a function of nothing to trace instead. It need check nothing, since the function will. `exported`
+    stands in for the function in `onnx_export`.
     A method is `replayable` if it runs no user's code and changes nothing on the host: see `compiled.replay`.
     """
 
@@ -214,6 +216,8 @@ def compilable(
             promised = results(*args, **kwargs) if inputs.tensors and not inputs.quantized else UNTRACED
             if isinstance(promised, str):
                 return (function if promised == INLINE else eager)(*args, **kwargs)
+            if callable(promised):
+                return promised()
             if is_method:
                 inputs.add_parameters(args[0], ())
             if inputs.hidden:

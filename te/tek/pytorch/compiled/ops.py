@@ -22,7 +22,7 @@ _library = torch.library.Library("tek", "FRAGMENT")
 _users = torch._C._storage_Use_Count
 
 
-def _define(schema: str, run: Any, fake: Any) -> Any:
+def define(schema: str, run: Any, fake: Any) -> Any:
     """`torch.library.custom_op` would add checks that cost several launches' worth of host time to each call."""
     # Replaying a CUDA graph would skip the bookkeeping that these ops do on the host.
     name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
@@ -33,13 +33,19 @@ def _define(schema: str, run: Any, fake: Any) -> Any:
     return getattr(torch.ops.tek, name).default
 
 
+def composite(schema: str, function: Any) -> Any:
+    """An op that Dynamo does not look into, and that AOTAutograd replaces with what `function` calls."""
+    _library.impl(name := _library.define(schema), function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.tek, name).default
+
+
 @functools.cache
 def _alone() -> int:
     probe = torch.empty(1, device="cpu")
     return _users(probe.untyped_storage()._cdata)
 
 
-def _own(x: Tensor, shared: bool = False) -> Tensor:
+def own(x: Tensor, shared: bool = False) -> Tensor:
     """x as the compiler assumes a result to be: dense, and in memory that it may overwrite."""
     x = plain(x, "a result")
     if x.is_contiguous() and not x.storage_offset() and (shared or _users(x.untyped_storage()._cdata) <= _alone()):
@@ -52,7 +58,7 @@ def _forward(
 ) -> list[Tensor]:
     site = SITES[name]
     outputs, tape = replay.run(site, tensors, handles, numbers, sizes)
-    outputs = [_own(x, kept) for x, kept in zip(outputs, site.kept_results, strict=True)]
+    outputs = [own(x, kept) for x, kept in zip(outputs, site.kept_results, strict=True)]
     if tape is not None:
         outputs.append(token := torch.empty(1, dtype=torch.uint8, device="cpu"))
         token.untyped_storage().tape = tape  # type: ignore[attr-defined]
@@ -85,7 +91,7 @@ def _backward(
     if any(x is None for x in found):
         wanted = zip(found, site.gradients(sizes), strict=True)
         found = [torch.zeros(shape, dtype=dtype, device=at) if x is None else x for x, (shape, dtype, at) in wanted]
-    return [_own(x) for x in found]
+    return [own(x) for x in found]
 
 
 def _fake_backward(grads: Any, kept: Any, token: Tensor, given: Any, sizes: list[int], name: str) -> list[Tensor]:
@@ -93,14 +99,14 @@ def _fake_backward(grads: Any, kept: Any, token: Tensor, given: Any, sizes: list
 
 
 _ARGUMENTS = "Tensor[] tensors, Tensor[] handles, SymInt[] numbers, SymInt[] sizes, str site"
-forward = _define(f"forward({_ARGUMENTS}) -> Tensor[]", _forward, _fake_forward)
-backward = _define(
+forward = define(f"forward({_ARGUMENTS}) -> Tensor[]", _forward, _fake_forward)
+backward = define(
     "backward(Tensor[] grads, Tensor[] kept, Tensor token, int[] given, SymInt[] sizes, str site) -> Tensor[]",
     _backward,
     _fake_backward,
 )
 #: The exit of an `autocast` that was itself traced. An op needs a tensor to be dispatched on.
-end_forward = _define(
+end_forward = define(
     "end_forward(Tensor anchor, bool advance) -> ()",
     lambda anchor, advance: delayed.end_forward(advance),
     lambda anchor, advance: None,
@@ -138,6 +144,5 @@ def _call(tensors: list[Tensor], handles: Any, numbers: Any, sizes: Any, name: s
     return list(_Pair.apply(site, (handles, numbers, sizes), *tensors))
 
 
-_library.impl(_library.define(f"call({_ARGUMENTS}) -> Tensor[]"), _call, "CompositeImplicitAutograd")
 #: What Dynamo puts in its graph: `forward`, differentiable.
-call = torch.ops.tek.call.default
+call = composite(f"call({_ARGUMENTS}) -> Tensor[]", _call)

@@ -65,10 +65,24 @@ def _partition(backward: Any) -> None:
 
     def tag_first(joint_module: torch.fx.GraphModule) -> None:
         for node in joint_module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
-            if node.args[1] is backward:
+            if node.args[1] is backward or str(node.args[1]) == "tek.quantize_grad_input.default":
                 node.meta["partitioner_tag"] = node.meta.get("partitioner_tag") or "is_backward"
             elif getattr(node.args[1], "namespace", None) == backward.namespace:
                 _never_recompute(node)
         original(joint_module)
 
     partitioners.force_save_bw_mutation_src = tag_first
+
+
+@functools.cache
+def plain_gradients(kind: type) -> None:
+    """AOTAutograd takes the gradient of a tensor subclass to be of that class, and then refuses an ordinary one."""
+    from torch._functorch._aot_autograd import collect_metadata_analysis, input_output_analysis
+
+    original = collect_metadata_analysis.coerce_tangent_and_suggest_memory_format
+
+    def coerce(x: Any) -> Any:
+        return original(x.detach().dequantize() if isinstance(x, kind) else x)  # type: ignore[attr-defined]
+
+    for module in (collect_metadata_analysis, input_output_analysis):
+        module.coerce_tangent_and_suggest_memory_format = coerce  # type: ignore[attr-defined]

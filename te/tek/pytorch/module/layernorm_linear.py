@@ -12,11 +12,11 @@ from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.fused_functions import norm_linear
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
-from tek.pytorch.module.boundary import quantize_gradient, quantize_output
+from tek.pytorch.module.boundary import at_boundary, with_quantized_output
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.projection import Projection, Split
 from tek.pytorch.module.weighted import Initializer
-from tek.pytorch.traced import UNTRACED, Result, compilable
+from tek.pytorch.traced import INLINE, Result, compilable
 
 
 class LayerNormLinear(Projection, NormedModule):
@@ -84,7 +84,7 @@ class LayerNormLinear(Projection, NormedModule):
         self, inp: Tensor, is_first_microbatch: Any = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         if (fp8_output or fp8_grad) and local.autocast.key:
-            return UNTRACED
+            return INLINE
         out = self._product(inp)
         bias = [Result((out.shape[-1] if self.use_bias else 0,), out.dtype)] if self.return_bias else []
         normalized = [Result(inp.shape, out.dtype)] if self.return_layernorm_output else []
@@ -107,11 +107,11 @@ class LayerNormLinear(Projection, NormedModule):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """As `Linear`. With `return_layernorm_output`, the normalized input comes last."""
-        key = local.autocast.key
-        inp = quantize_gradient(inp, self._state, key) if fp8_grad and key else inp
+        if (fp8_output or fp8_grad) and (key := local.autocast.key):
+            inp = at_boundary(inp, self, key, "grad_input") if fp8_grad else inp
+            outputs = LayerNormLinear.forward(self, inp, is_first_microbatch)
+            return with_quantized_output(outputs, self, key) if fp8_output else outputs
         out, *normalized = self._run(inp, is_first_microbatch)
-        if fp8_output and key and not out.is_meta:
-            out = quantize_output(out, self._state, key)
         if self.return_bias:
             return out, self._returned_bias(self._bias(), out.dtype, out.device), *normalized
         return (out, *normalized) if normalized else out

@@ -12,9 +12,10 @@ from tek.pytorch.device import DEFAULT_DEVICE, dense, resolve_device
 from tek.pytorch.linear_function import linear
 from tek.pytorch.mode import local, untraced
 from tek.pytorch.module import checks
-from tek.pytorch.module.boundary import quantize_gradient, quantize_output
+from tek.pytorch.module.boundary import at_boundary
 from tek.pytorch.module.projection import Projection
 from tek.pytorch.module.weighted import _normal  # noqa: F401  (pickles of tek 0.1 name it here)
+from tek.pytorch.stored import follow_use
 from tek.pytorch.tensor.base import as_weight, plain
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
 from tek.pytorch.traced import INLINE, Result, compilable, exporting
@@ -87,6 +88,8 @@ class Linear(Projection):
             return linear(inp, as_weight(weight, "weight"), added, self._quantizers(inp, is_first_microbatch), dtype)
         if is_first_microbatch:
             self._state.forget()  # the weight has changed, and there is no recipe to cache it under
+        if self.primary_weights_in_fp8 and not _is_compiling():
+            follow_use(weight)
         return torch.nn.functional.linear(inp, weight, added)
 
     def _compiled_result(self, inp: Any, is_first_microbatch: bool | None) -> Result | str:
@@ -122,7 +125,7 @@ class Linear(Projection):
         checks.microbatch_flag(is_first_microbatch)
         key = local.autocast.key
         if fp8_grad and key:
-            inp = quantize_gradient(inp, self._state, key)
+            inp = at_boundary(inp, self, key, "grad_input")
         if key or not isinstance(inp, Tensor):
             inp = plain(inp, "inp")
         if _is_compiling():
@@ -131,5 +134,5 @@ class Linear(Projection):
             self.__dict__["forwarded_at_least_once"] = True
             out = self._output(inp, is_first_microbatch, key)
         if fp8_output and key and not inp.is_meta:
-            out = quantize_output(out, self._state, key)
+            out = at_boundary(out, self, key, "output")
         return (out, self._returned_bias(self._bias(), out.dtype, out.device)) if self.return_bias else out

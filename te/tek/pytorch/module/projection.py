@@ -75,7 +75,12 @@ class Projection(WeightedModule):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
 
     def _joined(self, names: list[str]) -> Tensor:
-        return getattr(self, names[0]) if len(names) == 1 else torch.cat([getattr(self, name) for name in names])
+        if len(names) == 1:
+            return getattr(self, names[0])
+        whole = torch.cat(parts := [getattr(self, name) for name in names])
+        if not (whole.requires_grad or torch.compiler.is_dynamo_compiling()):
+            whole._joined_from = parts  # type: ignore[attr-defined]  # see `casting.parts_of`
+        return whole
 
     def _bias(self) -> Tensor | None:
         return self._joined(self.bias_names) if self.use_bias else None

@@ -13,6 +13,7 @@ from tek.pytorch.casting import Quantizers
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.stored import mark_trained
 from tek.pytorch.tensor.base import FLOAT_TYPES, QuantizedTensor
 from tek.pytorch.tensor.utils import BUFFERS, restore_buffers
 from tek.pytorch.unquantized import UNQUANTIZED
@@ -90,12 +91,14 @@ class WeightedModule(TransformerEngineBaseModule):
         return [name for name, (_, x) in weights if self._awaits_weights or isinstance(x, QuantizedTensor)]
 
     def _quantize_weights(self, names: Sequence[str], keep_values: bool) -> None:
-        made = []
+        made, init = [], self._model_init
+        if init and len(self.weight_names) > self._num_gemms:
+            init = init._replace(training=False)  # parts are joined by their values, so no GEMM reads a column copy
         for name, (gemm, old) in self._weights().items():
-            if name in names and self._model_init and not old.is_meta:
+            if name in names and init and not old.is_meta:
                 self._awaits_weights = False
                 if not isinstance(old, QuantizedTensor) and old.dtype in FLOAT_TYPES:
-                    self._parameters[name] = new = self._model_init.parameter(self._state, gemm, old)
+                    self._parameters[name] = new = init.parameter(self._state, gemm, old)
                     made.append((new, old))
         self._link_weights()
         for new, old in made if keep_values else ():
@@ -129,6 +132,10 @@ class WeightedModule(TransformerEngineBaseModule):
         self._quantize_weights(names, True)
         for name, (_, weight) in self._weights().items() if buffers else ():
             restore_buffers(prefix + name, weight, buffers)
+        for name, (_, weight) in self._weights().items():
+            exact = buffers or isinstance(state_dict.get(prefix + name), QuantizedTensor)
+            if exact and isinstance(weight, QuantizedTensor) and weight._quantizer:
+                mark_trained(weight)  # a run may be resuming, and must go on bit for bit
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:

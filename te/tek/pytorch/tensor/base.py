@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from tek.pytorch.mode import untraced
 from tek.pytorch.tensor.storage import QuantizedTensorStorage, Shape, separated
+from tek.pytorch.traced_tensor import Traceable
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,7 +29,7 @@ class StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-class QuantizedTensor(Tensor, QuantizedTensorStorage):
+class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
     """Ordinary ops see its dequantized values, and in-place ones quantize their result back into it.
 
     It stays quantized through `detach`, `clone`, `to` and views that keep its blocks. Other views, slices among them,
@@ -198,6 +199,8 @@ class QuantizedTensor(Tensor, QuantizedTensorStorage):
             # torch gives a view its base's version counter, which an inference tensor cannot take.
             with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
                 return cls.__torch_dispatch__(func, types, args, kwargs)
+        if isinstance(first, QuantizedTensor) and func._schema.is_mutable:
+            first._refuse_traced_write(func)
         if isinstance(first, QuantizedTensor) and (first._is_built_in() or _has_metadata(first)):
             if func is aten.copy_.default and first._take_bytes(args[1]):
                 return first

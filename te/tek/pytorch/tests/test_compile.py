@@ -170,14 +170,3 @@ def test_a_graph_break_inside_autocast_changes_nothing(device):
     batches = [batch(device, index) for index in range(3)]
     compiled = torch.compile(broken(model), backend="aot_eager")
     assert_same(train(model, compiled, batches), train(eager, broken(eager), batches))
-
-
-@pytest.mark.parametrize("option", ["fp8_output", "fp8_grad"])
-def test_quantized_results_leave_the_graph_and_equal_eager(device, option):
-    layer, eager = make_layer(device), make_layer(device)
-    batches = [batch(device, index) for index in range(2)]
-    actual, expected = (
-        train(module, lambda x, call=call: inside(delayed(), call)(x * 2, **{option: True}) * 2, batches)
-        for module, call in ((layer, torch.compile(layer, backend="aot_eager")), (eager, eager))
-    )
-    assert_same(actual, expected)

@@ -184,9 +184,10 @@ def test_column_copies_are_made_only_for_gradients(device, recipe, monkeypatch, 
     layer.requires_grad_(weight_needs)
     with torch.set_grad_enabled(grad_mode):
         y = inside(recipe, layer)(x.requires_grad_(x_needs), is_first_microbatch=True)
-    assert columns == [weight_needs and grad_mode, x_needs and grad_mode]
+    assert columns == [weight_needs and grad_mode, False]
     if grad_mode:
-        assert [saved.dtype for saved in y.grad_fn.saved_tensors if saved is not None] == [torch.uint8]
+        (saved,) = [saved for saved in y.grad_fn.saved_tensors if saved is not None]
+        assert saved.dtype is torch.uint8 or saved is layer.weight
         torch.manual_seed(0)
         y.backward(grad)
         name, leaf = ("x", x) if x_needs else ("weight", layer.weight)

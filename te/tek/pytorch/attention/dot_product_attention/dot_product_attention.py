@@ -25,10 +25,10 @@ from tek.pytorch.attention.settings import (
 from tek.pytorch.constants import CPLoadBalancingStrategy
 from tek.pytorch.deprecated import warn_if_packed
 from tek.pytorch.device import resolve_device
-from tek.pytorch.mode import MODES, local
+from tek.pytorch.mode import MODES, local, run_while_tracing
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
-from tek.pytorch.module.boundary import quantize_output
+from tek.pytorch.module.boundary import quantize_output, with_quantized_output
 from tek.pytorch.onnx.attention import attend
 from tek.pytorch.traced import UNTRACED, Result, compilable
 from tek.pytorch.watch import watch
@@ -40,6 +40,7 @@ def _require_one_rank(name: str, group: Any, kind: str, size: int = 1) -> None:
             raise NotImplementedError(f"{name} has {ranks} ranks, and tek has no {kind} parallelism; accepted: 1")
 
 
+@run_while_tracing
 def _wants_fp8(key: str) -> bool:
     recipe: Any = MODES[key].recipe
     return bool(recipe.fp8_dpa or recipe.fp8_mha)
@@ -174,8 +175,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         given = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
         packed, heads = given.get("qkv_layer"), self.num_attention_heads
         q = given.get("query_layer") if packed is None else packed
-        if q is None or (given.get("fp8_output") and local.autocast.key):
+        if q is None:
             return UNTRACED
+        if given.get("fp8_output") and (key := local.autocast.key) and _wants_fp8(key):
+            plainly = given | {"fp8_output": False}
+            return lambda: with_quantized_output(DotProductAttention.forward(self, **plainly), self, key)
         shape = *q.shape[: -2 if packed is None else -3], heads * self.hidden_size_per_attention_head_v
         out = Result(shape, checks.autocast_type(q) or q.dtype, saved=True)
         return (out, Result((heads,), out.dtype, smooth=False)) if self.return_max_logit else out

@@ -18,6 +18,7 @@ from tek.pytorch.module import checks
 from tek.pytorch.module.weighted import WeightedModule
 from tek.pytorch.onnx import functional
 from tek.pytorch.ops.builtin import WithParameters, empty_parameter, single_rank
+from tek.pytorch.stored import follow_use
 from tek.pytorch.tensor.base import FLOAT_TYPES, as_weight, plain
 from tek.pytorch.unquantized import UNQUANTIZED
 
@@ -109,6 +110,7 @@ class BasicLinear(WithParameters, WeightedModule):
         if addend is not None and (addend.shape, addend.dtype, addend.device) == fitting and not x.is_meta:
             return linear(x, weight, bias, q, dtype, dense(addend), sink)
         if q is UNQUANTIZED and sink is None:
+            follow_use(weight)
             y = torch.nn.functional.linear(x, weight, None if bias is None else bias.to(dtype))
         else:
             y = linear(x, weight, bias, q, dtype, None, sink)

@@ -24,6 +24,10 @@ class Quantize(Builtin):
     def num_quantizers(self, mode: str) -> int:
         return int(self._quantize_forward if mode == "forward" else self._quantize_backward)
 
+    def _rehearse(self, x: Tensor, extra: tuple[Tensor, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+        """A graph would hand over a quantized input by its values, which would then be quantized again."""
+        return None if isinstance(x, QuantizedTensor) else super()._rehearse(x, extra, kwargs)
+
     def _like(self, x: Tensor, *extra: Tensor) -> Tensor:
         return x
 
