@@ -52,7 +52,7 @@ def round_to_fp8(xp: Arrays, x: Tensor) -> Tensor:
     return xp.decode_fp8(xp.encode_fp8(x / step, "e4m3"), "e4m3") * step
 
 
-class _Sequences:
+class Padded:
     """Moves one side's arrays to [batch, heads, tokens, size] with zeros for padding, and back."""
 
     def __init__(self, xp: Arrays, side: Side, inputs: dict[str, Tensor], batch: int, longest: int) -> None:
@@ -114,8 +114,8 @@ class _Call:
         self.xp, self.options, self.inputs = xp, options, inputs
         self.problem = problem = problem_of(options, describe(inputs), backward)
         longest = options.longest or (problem.q.tokens, problem.kv.tokens)
-        self.queries = _Sequences(xp, problem.q, inputs, problem.batch, longest[0])
-        self.keys = _Sequences(xp, problem.kv, inputs, problem.batch, longest[1])
+        self.queries = Padded(xp, problem.q, inputs, problem.batch, longest[0])
+        self.keys = Padded(xp, problem.kv, inputs, problem.batch, longest[1])
         group = xp.arange(problem.q.heads) // (problem.q.heads // problem.kv.heads)
         self.q = self.queries.gather(inputs["q"])
         self.k, self.v = (self.keys.gather(inputs[name])[:, group] for name in "kv")

@@ -30,6 +30,13 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], shape: tupl
     raise ValueError(f"{name} is {_found(x)}; accepted: {accepted}")
 
 
+def check_exact(name: str, x: Any, shape: tuple[int, ...], on: torch.device) -> Tensor:
+    if isinstance(x, Tensor) and x.dtype in FLOAT_TYPES and x.device == on and x.shape == shape:
+        return plain(x, name)
+    accepted = f"a tensor of {' or '.join(map(str, FLOAT_TYPES))} on {on} with shape {list(shape)}"
+    raise ValueError(f"{name} is {_found(x)}; accepted: {accepted}")
+
+
 def unpack(q: Any, k: Any, v: Any, qkv: Any, kv: Any, dim: int) -> tuple[Tensor, ...]:
     """Views of the parts of `qkv_layer` or `kv_layer`."""
     checks.choice("qkv_interleave_dim", dim, (-3, -2))
@@ -57,6 +64,13 @@ def _check_totals(name: str, offsets: Tensor, limit: int, each: bool) -> None:
         if offsets[0] < 0 or lengths.min() < 0 or (lengths.max() if each else offsets[-1]) > limit:
             bound = f"of lengths up to {limit}" if each else f"that end at {limit} or before"
             raise ValueError(f"{name} is {offsets.tolist()}; accepted: running totals {bound}")
+
+
+def running_totals(name: str, x: Any, tokens: int, device: torch.device) -> Tensor:
+    """Of the lengths of sequences that are packed into so many tokens."""
+    offsets = _offsets(name, x, None, device)
+    _check_totals(name, offsets, tokens, each=False)
+    return offsets
 
 
 def offsets_of(operands: Operands, given: tuple[Any, ...]) -> Inputs:
