@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-NAMES = ("te", "torchao", "torch")
+NAMES = ("te", "torchao", "torch", "fla")
 
 
 class Unavailable(Exception):
@@ -48,6 +48,10 @@ def transformer_engine() -> ModuleType:
     if any(kind.__module__.partition(".")[0] == "tek" for kind in module.Linear.__mro__):
         raise Unavailable("refused: this transformer_engine is tek under another name, not NVIDIA's")
     return module
+
+
+def fla() -> ModuleType:
+    return _imported("fla.ops.gated_delta_rule")
 
 
 def torchao() -> ModuleType:

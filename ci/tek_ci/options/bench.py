@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the files' folder (default: a new one in tek-bench)")
 
     add = parser.add_argument_group("tek's benchmarks").add_argument
-    add("--against", default="", metavar="PEERS", help="any of te, torchao and torch, with commas")
+    add("--against", default="", metavar="PEERS", help="any of te, torchao, torch and fla, with commas")
     add("-k", dest="keyword", default="", metavar="EXPR", help="run only the cases that match, as in pytest")
     add("--suite", choices=("quick", "full"), help="how much to run (default: full)")
     add("--rounds", type=int, metavar="N", help="how often each side is timed (default: 8 to 25, by case)")

@@ -20,6 +20,7 @@ from tek.pytorch import (
 )
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.attention.inference import InferenceParams
+from tek.pytorch.attention.linear_attention import GatedDeltaNetAttention
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
 from tek.pytorch.attention.rope import RotaryPositionEmbedding
 from tek.pytorch.constants import CPLoadBalancingStrategy, DType
@@ -96,6 +97,7 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "GatedDeltaNetAttention",
     "HybridQuantizedTensor",
     "HybridQuantizedTensorStorage",
     "HybridQuantizer",
