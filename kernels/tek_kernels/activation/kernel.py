@@ -50,6 +50,23 @@ def function_and_slope(x: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr) -> 
 
 
 @triton.jit
+def activated(
+    first: tl.tensor, linear: tl.tensor, upstream: tl.tensor, KIND: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tuple:
+    """The activation of [first | linear] or, with `upstream`, the gradients of `first` and of `linear`."""
+    value, derivative = function_and_slope(first, KIND, ARCH)
+    result, second = value, value
+    if upstream is not None:
+        result, second = upstream * derivative, upstream * value
+    if KIND.function == "clamped":
+        second = tl.where(tl.abs(linear) > KIND.limit, 0.0, second)
+        linear = -at_most(-at_most(linear, KIND.limit), KIND.limit) + KIND.glu_linear_offset
+    if KIND.gated:
+        result *= linear
+    return result, second
+
+
+@triton.jit
 def _tiles(
     x: tl.tensor,
     grad: tl.tensor,
@@ -67,19 +84,12 @@ def _tiles(
     """A tile of the activation or of the gradient; and, for a gated gradient, the same tile of its second half."""
     stride = 2 * cols if KIND.gated else cols
     first = load_tile(x, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, stride, SIGNED, True)
+    linear, upstream = None, None
     if KIND.gated:
         linear = load_tile(x + cols, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, stride, SIGNED, True)
-    value, derivative = function_and_slope(first, KIND, ARCH)
-    result, second = value, value
     if grad is not None:
         upstream = load_tile(grad, row0, col0, rows, cols, ROWS, COLS, RUN, ARCH, cols, SIGNED, True)
-        result, second = upstream * derivative, upstream * value
-    if KIND.function == "clamped":
-        second = tl.where(tl.abs(linear) > KIND.limit, 0.0, second)
-        linear = -at_most(-at_most(linear, KIND.limit), KIND.limit) + KIND.glu_linear_offset
-    if KIND.gated:
-        result *= linear
-    return result, second
+    return activated(first, linear, upstream, KIND, ARCH)
 
 
 @triton.jit

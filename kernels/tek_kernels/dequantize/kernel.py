@@ -8,15 +8,17 @@ from tek_kernels.pieces.tile import offsets, scale_offsets, store_tile
 
 
 @triton.jit
-def dequantize_kernel(
+def dequantize_tile(
     data: tl.tensor,
     scale: tl.tensor,
     amax: tl.tensor,
     values: tl.tensor,
-    rows: tl.int32,
-    cols: tl.int32,
-    stride: tl.int32,
-    scale_stride: tl.int32,
+    row0: tl.tensor,
+    col0: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    stride: tl.tensor,
+    scale_stride: tl.tensor,
     SPEC: tl.constexpr,
     FLIPPED: tl.constexpr,
     OUTER: tl.constexpr,
@@ -24,11 +26,6 @@ def dequantize_kernel(
     TILE_COLS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """values = code x block scale x outer scale, for [rows, cols] with blocks along the rows, stored transposed if
-    `FLIPPED`. Reads each code and scale once and writes each value once.
-    """
-    across = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
-    row0, col0 = tl.program_id(0) // across * TILE_ROWS, tl.program_id(0) % across * TILE_COLS
     row, col = row0 + tl.arange(0, TILE_ROWS), col0 + tl.arange(0, TILE_COLS)
     if SPEC.fmt == "e2m1":
         byte = col0 // 2 + tl.arange(0, TILE_COLS // 2)
@@ -62,3 +59,29 @@ def dequantize_kernel(
         store_tile(values, tl.trans(tile), col0, row0, cols, rows)
     else:
         store_tile(values, tile, row0, col0, rows, cols)
+
+
+@triton.jit
+def dequantize_kernel(
+    data: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    values: tl.tensor,
+    rows: tl.int32,
+    cols: tl.int32,
+    stride: tl.int32,
+    scale_stride: tl.int32,
+    SPEC: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    OUTER: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """values = code x block scale x outer scale, for [rows, cols] with blocks along the rows, stored transposed if
+    `FLIPPED`. Reads each code and scale once and writes each value once.
+    """
+    across = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
+    row0, col0 = tl.program_id(0) // across * TILE_ROWS, tl.program_id(0) % across * TILE_COLS
+    sizes = rows, cols, stride, scale_stride
+    dequantize_tile(data, scale, amax, values, row0, col0, *sizes, SPEC, FLIPPED, OUTER, TILE_ROWS, TILE_COLS, ARCH)

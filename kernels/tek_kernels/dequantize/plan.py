@@ -10,7 +10,7 @@ from tek_kernels.spec import QuantSpec
 from tek_kernels.tiles import tile_for
 
 
-def _decoding(spec: QuantSpec) -> QuantSpec:
+def decoding(spec: QuantSpec) -> QuantSpec:
     """The spec without the options that only affect encoding, so that those share a compiled kernel."""
     plain = QuantSpec(spec.scaling if spec.block else "current", spec.fmt)
     square = spec.square and spec.scaling == "block"
@@ -32,7 +32,7 @@ def plan_dequantize(options: Dequantize, inputs: Mapping[str, Array], arch: int)
     check_inputs("dequantize", inputs, expected)
 
     tile = tile_for("dequantize", arch)
-    constants = {"SPEC": _decoding(spec), "FLIPPED": options.flipped, "OUTER": options.outer, "ARCH": arch}
+    constants = {"SPEC": decoding(spec), "FLIPPED": options.flipped, "OUTER": options.outer, "ARCH": arch}
     launch = Launch(
         "tek_kernels.dequantize.kernel:dequantize_kernel",
         grid=cdiv(rows or 1, tile.rows) * cdiv(cols or 1, tile.cols),

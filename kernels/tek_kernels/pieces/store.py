@@ -25,7 +25,7 @@ from tek_kernels.pieces.tile import scale_offsets, store_tile
 
 
 @triton.jit
-def _scale_from_amax(largest: tl.tensor, SPEC: tl.constexpr, CAP: tl.constexpr) -> tl.tuple:
+def scale_from_amax(largest: tl.tensor, SPEC: tl.constexpr, CAP: tl.constexpr) -> tl.tuple:
     """The scale that maps an amax to the format's largest value, and its inverse."""
     if SPEC.epsilon > 0:
         largest = tl.where(largest < SPEC.epsilon, SPEC.epsilon, largest).to(tl.float32)
@@ -67,7 +67,7 @@ def _encode_blocks(
         largest = amax(blocks, 3, ARCH)
 
     if SPEC.scaling == "block":
-        scale, inverse = _scale_from_amax(largest, SPEC, CAP)
+        scale, inverse = scale_from_amax(largest, SPEC, CAP)
         codes = encode_fp8(blocks * scale, tl.constexpr(SPEC.fmt), ARCH)
     elif SPEC.scaling == "mx":
         scale, inverse = _e8m0_from_amax(largest, SPEC)
@@ -92,13 +92,16 @@ def _encode(
     CAP: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
-    """The codes and inverse scales of one copy's tile. `state` is the pointers (scale, seed, origin)."""
+    """The codes and inverse scales of one copy's tile. `state` is the pointers (scale, seed, origin).
+
+    A fourth member of `state` is a number of rows to add to the origin.
+    """
     if SPEC.block == 0:
         if SPEC.scaling == "delayed":
             scale = tl.load(state[0])
             inverse = divide(1.0, scale)
         else:
-            scale, inverse = _scale_from_amax(tl.load(tensor_amax), SPEC, CAP)
+            scale, inverse = scale_from_amax(tl.load(tensor_amax), SPEC, CAP)
         codes = encode_fp8(x * scale, tl.constexpr(SPEC.fmt), ARCH)
     elif SPEC.scaling != "nvfp4":
         codes, inverse = _encode_blocks(x, None, None, SPEC, CAP, ARCH)
@@ -108,6 +111,8 @@ def _encode(
         if SPEC.stochastic:
             if state[2] is not None:
                 row0, col0 = row0 + tl.load(state[2] + SIDE), col0 + tl.load(state[2] + (1 - SIDE))
+            if len(state) > 3:
+                row0, col0 = row0 + state[3] * (1 - SIDE), col0 + state[3] * SIDE
             noise = nvfp4.noise(state[1], row0, col0, x.shape[0], x.shape[1], SIDE)
             codes, inverse = _encode_blocks(x, largest, noise, SPEC, CAP, ARCH)
         else:
@@ -166,23 +171,29 @@ def _store_copy(
     SPEC: tl.constexpr,
     FLIPPED: tl.constexpr,
     ARCH: tl.constexpr,
+    end: tl.tensor,
+    EVICT: tl.constexpr,
 ) -> None:
-    """Write one tile of a copy, whose pointers are (data, scale, amax)."""
+    """Write one tile of a copy, whose pointers are (data, scale, amax), with no data from row `end` on.
+
+    A tensor-wide scale or amax may be None, for a caller that writes it itself.
+    """
     if SPEC.fmt == "e2m1":
         words = pack_e2m1(codes, ARCH)
-        store_tile(copy[0].to(tl.pointer_type(tl.int32)), words, row0, col0 // 8, rows, cols // 32 * 4)
+        store_tile(copy[0].to(tl.pointer_type(tl.int32)), words, row0, col0 // 8, end, cols // 32 * 4, EVICT)
+    elif FLIPPED:
+        store_tile(copy[0], tl.trans(codes), col0, row0, cols, end, EVICT)
+    else:
+        store_tile(copy[0], codes, row0, col0, end, cols, EVICT)
+    if copy[2] is not None:
         # The first tile that uses an amax writes it. The interpreter cannot broadcast a scalar condition into a mask.
         first = col0 == 0 if SPEC.row_scaled else (row0 | col0) == 0
         index, inside = _amax_index(row0, tl.where(first, rows, 0), codes.shape[0], SPEC)
         tl.store(copy[2] + index, tl.load(tensor_amax + index, mask=inside), mask=inside)
-    elif FLIPPED:
-        store_tile(copy[0], tl.trans(codes), col0, row0, cols, rows)
-    else:
-        store_tile(copy[0], codes, row0, col0, rows, cols)
-    if SPEC.block == 0:
-        tl.store(copy[1], scales, mask=(row0 == 0) & (col0 == 0))
-    else:
+    if SPEC.block > 0:
         _store_scales(copy[1], scales, row0, col0, rows, cols, SPEC, FLIPPED)
+    elif copy[1] is not None:
+        tl.store(copy[1], scales, mask=(row0 == 0) & (col0 == 0))
 
 
 @triton.jit
@@ -226,12 +237,18 @@ def quantizing_store(
     SPEC: tl.constexpr,
     CAP: tl.constexpr,
     ARCH: tl.constexpr,
+    end: tl.tensor = None,
+    EVICT: tl.constexpr = "",
 ) -> None:
-    """Quantize the FP32 tile x, zero beyond the matrix's edges, into whichever outputs are not None."""
+    """Quantize the FP32 tile x, zero beyond the matrix's edges, into whichever outputs are not None.
+
+    The row copy's data stops at row `end`, where another group's begins.
+    """
     if row_copy[0] is not None or SPEC.symmetric:
         codes, scales = _encode(x, row0, col0, rows, state, row_amax, 0, SPEC, CAP, ARCH)
     if row_copy[0] is not None:
-        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH)
+        last = rows if end is None else end
+        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH, last, EVICT)
     if col_copy[0] is not None:
         col_amax = amax_t if SPEC.two_amaxes else row_amax
         if SPEC.symmetric:
@@ -243,7 +260,8 @@ def quantizing_store(
             if SPEC.hadamard:
                 columns = nvfp4.hadamard(columns, SPEC.signs, ARCH)
             codes, scales = _encode(columns, col0, row0, cols, state, col_amax, 1, SPEC, CAP, ARCH)
-        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, not SPEC.transposed, ARCH)
+        FLIPPED: tl.constexpr = not SPEC.transposed
+        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, FLIPPED, ARCH, cols, EVICT)
     if SPEC.scaling == "delayed":
         record_amax(row_amax, tl.arange(0, 1), tile_amax(x, ARCH))
     if dbias_parts is not None:

@@ -52,10 +52,13 @@ def load_tile(
     stride: tl.tensor = None,
     SIGNED: tl.constexpr = False,
     ONCE: tl.constexpr = False,
+    sources: tl.tensor = None,
+    EVICT: tl.constexpr = "",
 ) -> tl.tensor:
     """A tile of x[rows, cols] in FP32, with zeros beyond the edges. If `SIGNED`, it may start left of the matrix.
 
-    `ONCE` is for tiles that much is computed from: see `numbers.widen_once`.
+    `ONCE` is for tiles that much is computed from: see `numbers.widen_once`. `sources` are the columns to read, if
+    they are not the tile's own.
 
     Triton deals the rows of a load out to the threads in turn. Loading them in a shuffled order, and undoing it with a
     reshape that moves no data, leaves each thread `RUN` consecutive rows, so that work down a column (block maxima,
@@ -68,7 +71,8 @@ def load_tile(
     inside = (row < rows)[:, None] & (col < cols)[None, :]
     if SIGNED:
         inside &= (col >= 0)[None, :]
-    tile = tl.load(x + offsets(row, col, cols if stride is None else stride), mask=inside, other=0.0)
+    places = offsets(row, col if sources is None else sources, cols if stride is None else stride)
+    tile = tl.load(x + places, mask=inside, other=0.0, eviction_policy=EVICT)
     if RUN > 1:
         tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, RUNS, TILE_COLS)), (1, 0, 2)), (TILE_ROWS, TILE_COLS))
     return widen_once(tile, ARCH) if ONCE else widen(tile, ARCH)
@@ -76,12 +80,19 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    pointer: tl.tensor, tile: tl.tensor, row0: tl.tensor, col0: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    pointer: tl.tensor,
+    tile: tl.tensor,
+    row0: tl.tensor,
+    col0: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    EVICT: tl.constexpr = "",
 ) -> None:
     """Store what fits of a tile in a dense [rows, cols] matrix."""
     row = row0 + tl.arange(0, tile.shape[0])
     col = col0 + tl.arange(0, tile.shape[1])
-    tl.store(pointer + offsets(row, col, cols), tile, mask=(row < rows)[:, None] & (col < cols)[None, :])
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    tl.store(pointer + offsets(row, col, cols), tile, mask=inside, eviction_policy=EVICT)
 
 
 @triton.jit

@@ -74,7 +74,7 @@ def _encode_blocks(
         codes, inverse = xp.encode_fp8(blocks * scale, spec.fmt), xp.astype(exponent, "uint8")
     else:
         noise = None if noise is None else noise.reshape(blocks.shape)
-        codes, inverse = nvfp4.encode(xp, spec, blocks, block_amax, amax.reshape(-1, 1, 1, 1), noise)
+        codes, inverse = nvfp4.encode(xp, spec, blocks, block_amax, amax.reshape(amax.shape[0], 1, -1, 1), noise)
     return codes.reshape(x.shape)[:rows, :cols], inverse.reshape(down, across)
 
 
@@ -118,7 +118,21 @@ def quantize(
     if spec.scaling == "current":
         scale = scale_from_amax(xp, spec, amax)
     amaxes = {"row": amax, "col": amax_t if spec.two_amaxes else amax}
-    x = _widen(xp, spec, x)
+    return result | copies(xp, options, _widen(xp, spec, x), cap, scale, amaxes, seed, origin)
+
+
+def copies(
+    xp: Arrays,
+    options: Quantize,
+    x: Tensor,
+    cap: float,
+    scale: Tensor,
+    amaxes: dict[str, Tensor],
+    seed: Tensor,
+    origin: Tensor,
+) -> dict[str, Tensor]:
+    """The copies of a padded FP32 matrix. `scale` broadcasts over x, and each side's amax over that side's blocks."""
+    spec, result = options.spec, {}
 
     def encode(side: str) -> tuple[Tensor, Tensor]:
         if not spec.block:

@@ -1,0 +1,128 @@
+"""The order of work over groups: a table of *steps*, each of which is one stripe for a run of programs.
+
+A step is four int32: 2·group + (1 if it only measures), the stripe's first row in the spread matrix, what to add to
+that for the row in x, and the row of the spread matrix at which the group ends. Group G is the rows of no group, and
+later ones are idle.
+
+Under current scaling every stripe has two steps. A group is cast as soon as it has been measured, while it is still in
+L2, so it comes from memory once. Its programs wait for programs with lower numbers, which a GPU starts before them.
+"""
+
+import triton
+import triton.language as tl
+
+from tek_kernels.grouped_quantize import layout
+
+STRIPE = tl.constexpr(layout.STRIPE)
+#: Words between the groups' counts of unmeasured tiles, so that polling one does not delay the next one's updates.
+APART = tl.constexpr(32)
+
+
+@triton.jit
+def _write(steps: tl.tensor, position: tl.tensor, words: tl.tuple, mask: tl.tensor) -> None:
+    for index in tl.static_range(4):
+        tl.store(steps + position * 4 + index, words[index], mask=mask)
+
+
+@triton.jit
+def _pick(values: tl.tensor, mine: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mine, values[None, :], 0), 1)
+
+
+@triton.jit
+def schedule_kernel(
+    splits: tl.tensor,
+    steps: tl.tensor,
+    firsts: tl.tensor,
+    amax: tl.tensor,
+    waiting: tl.tensor,
+    groups: tl.int32,
+    rows: tl.int32,
+    extent: tl.int32,
+    stripes: tl.int32,
+    programs: tl.int32,
+    lag: tl.int32,
+    cached: tl.int32,
+    GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Fill `steps`, and `firsts` with each group's first stripe. With no `splits`, each group has `rows` rows.
+
+    The rows of no group reach to `extent`. With `waiting`, a group is cast `lag` stripes after its last one was
+    measured, and backwards if it has more than the `cached` stripes that L2 holds. A step has `programs` programs.
+    """
+    index = tl.arange(0, GROUPS)
+    if splits is None:
+        starts, sizes = index * 0, tl.where(index < groups, rows, 0)
+    else:
+        wanted = tl.minimum(tl.maximum(tl.load(splits + index, mask=index < groups, other=0).to(tl.int64), 0), rows)
+        sums = tl.cumsum(wanted, 0)
+        starts = tl.minimum(sums - wanted, rows).to(tl.int32)
+        sizes = tl.where(index == groups, extent, tl.minimum(sums, rows).to(tl.int32)) - starts
+    taken = (sizes + (STRIPE - 1)) // STRIPE
+    lasts = tl.cumsum(taken, 0)
+    first = lasts - taken
+    if tl.program_id(0) == 0:
+        if firsts is not None:
+            tl.store(firsts + index, first, mask=index <= groups)
+        if waiting is not None:
+            tl.store(waiting + index * APART, taken * programs, mask=index < groups)
+            tl.store(amax + index, 0.0, mask=index < groups)
+
+    stripe = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    group = tl.sum((lasts[None, :] <= stripe[:, None]).to(tl.int32), 1)
+    mine = index[None, :] == group[:, None]
+    own, own_taken = _pick(first, mine), _pick(taken, mine)
+    row0 = (stripe - own if splits is None else stripe) * STRIPE
+    place = row0, _pick(starts, mine) - own * STRIPE, own * STRIPE + _pick(sizes, mine)
+    if waiting is None:
+        _write(steps, stripe, (2 * group,) + place, stripe < stripes)
+    else:
+        total, real = tl.sum(tl.where(index < groups, taken, 0)), group < groups
+        turn = tl.where(real & (own_taken > cached), 2 * own + own_taken - 1 - stripe, stripe)
+        measured = tl.where(real, tl.minimum(own + own_taken + lag, total), total)
+        _write(steps, turn + measured, (2 * group,) + place, stripe < stripes)
+        cast = tl.max(tl.where(lasts[None, :] + lag <= stripe[:, None], lasts[None, :], 0), 1)
+        kind = tl.where(real, 2 * group + 1, 2 * groups + 2)
+        _write(steps, stripe + tl.where(real, cast, stripes), (kind,) + place, stripe < stripes)
+
+
+@triton.jit
+def locate(
+    steps: tl.tensor,
+    index: tl.tensor,
+    across: tl.tensor,
+    rows: tl.tensor,
+    stripes: tl.tensor,
+    RAGGED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """A tile's group, whether it is only measured, its first row, the shift to x's rows, and its group's end.
+
+    Stacked groups have `rows` rows in `stripes` stripes, counted from 0 in each.
+    """
+    DOWN: tl.constexpr = STRIPE // TILE_ROWS
+    line = index // across
+    step = line // DOWN
+    if steps is None:
+        kind, row0 = step // stripes * 2, step % stripes * STRIPE
+    else:
+        kind, row0 = tl.load(steps + step * 4), tl.load(steps + step * 4 + 1) // STRIPE * STRIPE
+    if RAGGED:
+        shift, end = tl.load(steps + step * 4 + 2).to(tl.int64), tl.load(steps + step * 4 + 3)
+    else:
+        shift, end = (kind >> 1).to(tl.int64) * rows, rows
+    return kind >> 1, (kind & 1) != 0, row0 + line % DOWN * TILE_ROWS, shift, end
+
+
+@triton.jit
+def report_measured(waiting: tl.tensor, group: tl.tensor) -> None:
+    tl.debug_barrier()
+    tl.atomic_add(waiting + group * APART, -1, sem="release")
+
+
+@triton.jit
+def wait_until_measured(waiting: tl.tensor, group: tl.tensor, ARCH: tl.constexpr) -> None:
+    while tl.atomic_add(waiting + group * APART, 0, sem="acquire") > 0:
+        if ARCH > 0:
+            tl.inline_asm_elementwise("nanosleep.u32 100;", "=r", [], tl.int32, False, 1)
