@@ -19,6 +19,7 @@ from tek.pytorch import (
     tensor,
 )
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
+from tek.pytorch.attention.fused_mla_q_uproj import FusedMLAQUpProjFunction, FusedMLAQUpProjRopeQuant
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.linear_attention import GatedDeltaNetAttention
 from tek.pytorch.attention.multi_head_attention import MultiheadAttention
@@ -97,6 +98,8 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "FusedMLAQUpProjFunction",
+    "FusedMLAQUpProjRopeQuant",
     "GatedDeltaNetAttention",
     "HybridQuantizedTensor",
     "HybridQuantizedTensorStorage",
@@ -170,7 +173,7 @@ __all__ = [
 ]
 
 #: Imported on first use: `fp8` warns that it is deprecated, and few programs need the others.
-_ON_DEMAND = ("cpp_extensions", "cpu_offload_v1", "float8_tensor", "fp8")
+_ON_DEMAND = ("cpp_extensions", "cpu_offload_v1", "float8_tensor", "fp8", "triton")
 
 
 def __getattr__(name: str) -> ModuleType:
