@@ -92,7 +92,7 @@ def gated_delta_dq_kernel(
 def _through_inverse(
     keys: tl.tensor, vectors: tl.tensor, updates: tl.tensor, dupdates: tl.tensor, slot: tl.tensor, B: tl.constexpr
 ) -> tl.tuple:
-    """What multiplies K in dk, and each token's sum of the pairs in which it is the later, less beta, and the earlier."""
+    """What multiplies K in dk, and each token's sums over pairs: as the later (without beta), and as the earlier."""
     place, logs = tl.arange(0, B.chunk), tl.load(vector(vectors, slot, LOGS, B))
     weights, flipped = tl.full((B.chunk, B.chunk), 0.0, tl.float32), tl.full((B.chunk, B.chunk), 0.0, tl.float32)
     for block in range(B.blocks):

@@ -60,11 +60,9 @@ def starts(device):
 
 @pytest.mark.claim("te-2.19", 3351, untested="cuDNN: these are tek's own kernels")
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("interpreted", [False, True])
-def test_packed_sequences(module, starts, device, dtype, tolerance, interpreted):
+def test_packed_sequences(module, starts, device, dtype, tolerance):
     leaves, bounds = draw((79,), 3, device, dtype), itertools.pairwise(starts.tolist())
-    with host.interpreter(interpreted):
-        got = with_gradients(packed_call(module, leaves, starts), leaves)
+    got = with_gradients(packed_call(module, leaves, starts), leaves)
     outs, states = zip(
         *(recurrence(*(x[a:b] for x in leaves[:5]), leaves[5][i]) for i, (a, b) in enumerate(bounds)), strict=True
     )
@@ -103,7 +101,7 @@ def test_same_results(module, starts, device, way):
         call = torch.compile(call, backend="aot_eager", fullgraph=True)
     for _ in range(4):  # a compiled call is replayed after its first runs
         with te.autocast(enabled=way == "autocast"):
-            results = te.checkpoint(call, *leaves) if way == "checkpoint" else call(*leaves)
+            results = te.checkpoint(call, *leaves, use_reentrant=False) if way == "checkpoint" else call(*leaves)
         assert_near(with_gradients(results, leaves), want, 0.0)
 
 
@@ -162,3 +160,11 @@ def test_wrong_arguments_are_named(module, starts, device, name, wrong):
 def test_wrong_options_are_named(name, value):
     with pytest.raises(ValueError, match=f"^{name} .*accepted"):
         GatedDeltaNetAttention(**{"num_attention_heads": 2, "kv_channels": 8, "tp_size": 2} | {name: value})
+
+
+def test_the_kernels_equal_the_reference(module, starts):
+    """The parity suite's checks of the kernels are all in its full form, so one runs here."""
+    leaves = draw((79,), 3, "cpu", torch.bfloat16)
+    with host.interpreter():
+        got = with_gradients(packed_call(module, leaves, starts.cpu()), leaves)
+    assert_near(got, with_gradients(packed_call(module, leaves, starts.cpu()), leaves), 1e-2)
