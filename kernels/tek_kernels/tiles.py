@@ -48,6 +48,7 @@ _HOPPER = {
     "rope tensor": Tile(32, 128, 4, 2),
     "rope block": Tile(128, 128, 8, 4),
     "rope mx": Tile(64, 128, 4, 8),
+    "mla mx": Tile(64, 64, 4, 4),
 }
 
 #: Only Hopper has been measured. Other architectures use its table.

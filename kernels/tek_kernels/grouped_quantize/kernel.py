@@ -1,6 +1,7 @@
 """The grouped kernel: one tile of one group, from `source` into the quantizing store.
 
-Rows are counted in the spread matrix. Pointers to arrays that have x's own rows are shifted to match.
+Rows are counted in the spread matrix. Pointers to arrays that have x's own rows are shifted to match. A function cannot
+return None, so each optional pointer is moved where it is used.
 """
 
 import triton
@@ -15,34 +16,12 @@ from tek_kernels.pieces.tile import store_tile
 
 
 @triton.jit
-def _moved(pointer: tl.tensor, offset: tl.tensor) -> tl.tuple:
-    """As a tuple of one, since a function cannot return None."""
-    if pointer is None:
-        result = (None,)
-    else:
-        result = (pointer + offset,)
-    return result
-
-
-@triton.jit
-def _inputs(inputs: tl.tuple, group: tl.tensor, shift: tl.tensor, cols: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
-    """(x, grad, probs) for one group, from (x, table, grad, probs)."""
-    if inputs[1] is None:
-        x = inputs[0] + shift * (cols * (1 + JOB.gated))
-    else:
-        x = tl.multiple_of(tl.load(inputs[1] + group).to(tl.pointer_type(JOB.element)), 16)
-    return (x,) + _moved(inputs[2], shift * cols) + _moved(inputs[3], shift)
-
-
-@triton.jit
-def _amaxes(state: tl.tuple, group: tl.tensor, sizes: tl.tuple, JOB: tl.constexpr) -> tl.tuple:
-    """A group's part of `amax` and `amax_t`."""
-    stored_rows, stored_cols, stride = sizes
+def _amax_offsets(group: tl.tensor, sizes: tl.tuple, JOB: tl.constexpr) -> tl.tuple:
+    """Where a group's part of `amax` and of `amax_t` begins. `sizes` is (stored_rows, stored_cols, stride)."""
     if JOB.row_scaled:
-        wide = group.to(tl.int64)
-        result = _moved(state[3], 0 if JOB.ragged else wide * stored_rows) + _moved(state[2], wide * stored_cols)
+        result = group.to(tl.int64) * (0 if JOB.ragged else sizes[0]), group.to(tl.int64) * sizes[1]
     else:
-        result = _moved(state[3], group * stride) + _moved(state[2], group)
+        result = group * sizes[2], group
     return result
 
 
@@ -50,77 +29,78 @@ def _amaxes(state: tl.tuple, group: tl.tensor, sizes: tl.tuple, JOB: tl.constexp
 def _publish(state: tl.tuple, copies: tl.tuple, group: tl.tensor, sizes: tl.tuple, JOB: tl.constexpr) -> None:
     """Write the numbers that a whole group shares. An empty group has no tile that could."""
     SPEC: tl.constexpr = JOB.spec
-    amaxes = _amaxes(state, group, sizes, JOB)
     for side in tl.static_range(2):
         if copies[side][0] is not None:
             if SPEC.scaling == "delayed":
                 tl.store(copies[side][1] + group, divide(1.0, tl.load(state[0] + group * sizes[2])))
             elif SPEC.scaling == "current":
-                tl.store(copies[side][1] + group, scale_from_amax(tl.load(amaxes[0]), SPEC, JOB.cap)[1])
+                tl.store(copies[side][1] + group, scale_from_amax(tl.load(state[3] + group), SPEC, JOB.cap)[1])
             elif not SPEC.row_scaled:
-                tl.store(copies[side][2] + group, tl.load(amaxes[side if SPEC.two_amaxes else 0]))
+                tl.store(copies[side][2] + group, tl.load(state[3 - side * SPEC.two_amaxes] + group))
             elif side == 1:
                 col0 = 0
                 while col0 < sizes[1]:
                     col = col0 + tl.arange(0, 1024)
-                    largest = tl.load(amaxes[1] + col, mask=col < sizes[1])
-                    tl.store(copies[1][2] + group.to(tl.int64) * sizes[1] + col, largest, mask=col < sizes[1])
+                    places = group.to(tl.int64) * sizes[1] + col
+                    largest = tl.load(state[2] + places, mask=col < sizes[1])
+                    tl.store(copies[1][2] + places, largest, mask=col < sizes[1])
                     col0 += 1024
 
 
 @triton.jit
-def _copy(copy: tl.tuple, data: tl.tensor, scales: tl.tensor, amaxes: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
-    """A copy's pointers moved by these offsets, without those that `_publish` writes."""
-    return _moved(copy[0], data) + _moved(copy[1] if JOB.blocks else None, scales) + _moved(amaxes, 0)
+def _quantize(
+    x: tl.tensor, place: tl.tuple, state: tl.tuple, copies: tl.tuple, sizes: tl.tuple, steps: tl.tuple, JOB: tl.constexpr
+) -> None:
+    """`steps` are those between stacked groups' arrays. What `_publish` writes is left out."""
+    SPEC: tl.constexpr = JOB.spec
+    group, row0, col0, shift, end, _ = place
+    stripes, data_step, row_step, col_step = steps
+    stacked = 0 if JOB.ragged else group.to(tl.int64)
+    row_bytes = sizes[1] // 32 * 16 if SPEC.fmt == "e2m1" else sizes[1]
+    row_data, row_scale, row_amax, col_data, col_scale = None, None, None, None, None
+    if copies[0][0] is not None:
+        row_data = copies[0][0] + (shift * row_bytes if JOB.ragged else stacked * data_step)
+        row_scale = copies[0][1] + stacked * row_step if SPEC.block > 0 else None
+        row_amax = copies[0][2] + stacked * sizes[0] if SPEC.row_scaled else None
+    if copies[1][0] is not None:
+        col_data = copies[1][0] + stacked * data_step
+        col_scale = copies[1][1] + stacked * col_step if SPEC.block > 0 else None
+    own, own_t = _amax_offsets(group, sizes, JOB)
+    quantizing_store(
+        x,
+        row0,
+        col0,
+        sizes[0],
+        sizes[1],
+        (None if state[0] is None else state[0] + own, state[1], None, 0 if JOB.ragged else group * stripes * STRIPE),
+        None if state[3] is None else state[3] + own,
+        None if state[2] is None else state[2] + own_t,
+        (row_data, row_scale, row_amax),
+        (col_data, col_scale, None),
+        None,
+        SPEC,
+        JOB.cap,
+        JOB.arch,
+        end if JOB.ragged else sizes[0],
+        tl.constexpr(JOB.evict_stores),
+    )
 
 
 @triton.jit
 def _store(
-    x: tl.tensor,
-    place: tl.tuple,
-    state: tl.tuple,
-    outputs: tl.tuple,
-    sizes: tl.tuple,
-    steps: tl.tuple,
-    JOB: tl.constexpr,
+    x: tl.tensor, place: tl.tuple, state: tl.tuple, outputs: tl.tuple, sizes: tl.tuple, steps: tl.tuple, JOB: tl.constexpr
 ) -> None:
-    """Everything that is written of one tile. `steps` are those between stacked groups' arrays."""
+    """Write a tile to whichever of (out, the row copy, the column copy, dbias_parts) there are."""
     group, row0, col0, shift, end, width = place
-    stored_rows, stored_cols, stride = sizes
-    stripes, data_step, row_step, col_step = steps
-    row_copy, col_copy = outputs[1], outputs[2]
-    stacked = 0 if JOB.ragged else group.to(tl.int64)
     if outputs[0] is not None:
         store_tile(outputs[0] + shift * width, narrow(x, JOB.element, JOB.arch), row0, col0, end, width)
     if JOB.rounded:
         x = round_to(x, JOB.element, JOB.arch)
     if JOB.spec is not None:
-        row_bytes = stored_cols // 32 * 16 if JOB.spec.fmt == "e2m1" else stored_cols
-        row_amax = _moved(row_copy[2] if JOB.row_scaled else None, stacked * stored_rows)
-        amaxes = _amaxes(state, group, sizes, JOB)
-        quantizing_store(
-            x,
-            row0,
-            col0,
-            stored_rows,
-            stored_cols,
-            _moved(state[0], group * stride) + (state[1], None, 0 if JOB.ragged else group * stripes * STRIPE),
-            amaxes[0],
-            amaxes[1],
-            _copy(
-                row_copy, shift * row_bytes if JOB.ragged else stacked * data_step, stacked * row_step, row_amax[0], JOB
-            ),
-            _copy(col_copy, stacked * data_step, stacked * col_step, None, JOB),
-            None,
-            JOB.spec,
-            JOB.cap,
-            JOB.arch,
-            end if JOB.ragged else stored_rows,
-            JOB.evict_stores,
-        )
+        _quantize(x, place, state, (outputs[1], outputs[2]), sizes, steps, JOB)
     if outputs[3] is not None:
-        parts = outputs[3] + stacked * stripes * (STRIPE // JOB.tile_rows) * stored_cols
-        store_column_sums(parts, x, row0, col0, stored_cols)
+        earlier = 0 if JOB.ragged else group.to(tl.int64) * steps[0] * (STRIPE // JOB.tile_rows)
+        store_column_sums(outputs[3] + earlier * sizes[1], x, row0, col0, sizes[1])
 
 
 @triton.jit
@@ -128,8 +108,55 @@ def _measure(x: tl.tensor, place: tl.tuple, state: tl.tuple, sizes: tl.tuple, JO
     group, row0, col0, _, end, width = place
     if JOB.rounded:
         x = round_to(x, JOB.element, JOB.arch)
-    amaxes = _amaxes(state, group, sizes, JOB)
-    measure_tile(x, row0, col0, end, width, amaxes[0], amaxes[1], JOB.row_scaled, JOB.spec.signs, JOB.arch)
+    own, own_t = _amax_offsets(group, sizes, JOB)
+    amax_t = None if state[2] is None else state[2] + own_t
+    measure_tile(x, row0, col0, end, width, state[3] + own, amax_t, JOB.row_scaled, JOB.spec.signs, JOB.arch)
+
+
+@triton.jit
+def _work(
+    inputs: tl.tuple,
+    place: tl.tuple,
+    measures: tl.tensor,
+    state: tl.tuple,
+    outputs: tl.tuple,
+    sizes: tl.tuple,
+    steps: tl.tuple,
+    JOB: tl.constexpr,
+) -> None:
+    """Measure or store a tile of a group, and its partner if it is `paired`."""
+    group, row0, col0, shift, end, width = place
+    partner, waiting = (group, row0, col0 + width // 256 * 128, shift, end, width), state[4]
+    if JOB.measuring or (waiting is not None and measures):
+        tile, second, _ = produce(inputs, place, JOB, tl.constexpr(JOB.evict_first))
+        _measure(tile, place, state, sizes, JOB)
+        if JOB.paired:
+            _measure(second, partner, state, sizes, JOB)
+        if waiting is not None:
+            report_measured(waiting, group)
+    else:
+        first, other, dprobs = produce(inputs, place, JOB, tl.constexpr(JOB.evict_last))
+        if outputs[4] is not None:
+            row = row0 + tl.arange(0, JOB.tile_rows)
+            tl.store(outputs[4] + row, dprobs, mask=row < end)
+        if waiting is not None:
+            wait_until_measured(waiting, group, JOB.arch)
+        _store(first, place, state, outputs, sizes, steps, JOB)
+        if JOB.paired:
+            _store(other, partner, state, outputs, sizes, steps, JOB)
+
+
+@triton.jit
+def _clear(out: tl.tensor, dprobs_parts: tl.tensor, place: tl.tuple, JOB: tl.constexpr) -> None:
+    """Zeros for rows of no group."""
+    _, row0, col0, shift, end, width = place
+    if dprobs_parts is not None:
+        row = row0 + tl.arange(0, JOB.tile_rows)
+        tl.store(dprobs_parts + row, 0.0, mask=row < end)
+    if out is not None:
+        TILES: tl.constexpr = 1 + JOB.paired
+        zeros = narrow(tl.zeros((JOB.tile_rows, JOB.tile_cols * TILES), tl.float32), JOB.element, JOB.arch)
+        store_tile(out + shift * width, zeros, row0, col0 * TILES, end, width)
 
 
 @triton.jit
@@ -171,57 +198,24 @@ def grouped_kernel(
 
     Reads its inputs once from memory. Writes 1 byte an element for each FP8 copy, and 9/16 for each NVFP4 copy.
     """
-    inputs, state = (x, table, grad, probs), (scale, seed, amax_t, amax)
-    outputs = out, (row_data, row_scale, row_amax), (col_data, col_scale, col_amax), dbias_parts
-    sizes, group_steps = (stored_rows, stored_cols, stride), (stripes, data_step, row_step, col_step)
+    inputs, state = (x, table, grad, probs, cols), (scale, seed, amax_t, amax, waiting)
+    copies, sizes = ((row_data, row_scale, row_amax), (col_data, col_scale, col_amax)), (stored_rows, stored_cols, stride)
     index = tiles - 1 - tl.program_id(0) if JOB.measuring else tl.program_id(0)
     if index < tiles:
         group, measures, row0, shift, end = locate(steps, index, across, rows, stripes, JOB.ragged, JOB.tile_rows)
         if JOB.ahead > 0:
-            _prefetch(inputs, steps, index + JOB.ahead, (groups, rows, cols, across, tiles, stripes), JOB)
-        col0, width = index % across * JOB.tile_cols, cols * (1 + (JOB.mixed or JOB.paired))
-        place = group, row0, col0, shift, end, width
-        partner = group, row0, col0 + across * JOB.tile_cols, shift, end, width
-        row = row0 + tl.arange(0, JOB.tile_rows)
-        parts = _moved(dprobs_parts, (index % across).to(tl.int64) * rows + shift + row)
+            later = tl.minimum(index + JOB.ahead, tiles - 1)
+            found = locate(steps, later, across, rows, stripes, JOB.ragged, JOB.tile_rows)
+            if found[0] < groups:
+                prefetch(inputs, found, later % across * JOB.tile_cols, JOB)
+        place = group, row0, index % across * JOB.tile_cols, shift, end, cols * (1 + (JOB.mixed or JOB.paired))
+        parts = None if dprobs_parts is None else dprobs_parts + (index % across).to(tl.int64) * rows + shift
         if group < groups:
-            own = _inputs(inputs, group, shift, cols, JOB)
-            if JOB.measuring or (waiting is not None and measures):
-                tile, second, _ = produce(own, row0, col0, end, cols, JOB, JOB.evict_first)
-                _measure(tile, place, state, sizes, JOB)
-                if JOB.paired:
-                    _measure(second, partner, state, sizes, JOB)
-                if waiting is not None:
-                    report_measured(waiting, group)
-            else:
-                first, other, dprobs = produce(own, row0, col0, end, cols, JOB, JOB.evict_last)
-                if dprobs_parts is not None:
-                    tl.store(parts[0], dprobs, mask=row < end)
-                if waiting is not None:
-                    wait_until_measured(waiting, group, JOB.arch)
-                _store(first, place, state, outputs, sizes, group_steps, JOB)
-                if JOB.paired:
-                    _store(other, partner, state, outputs, sizes, group_steps, JOB)
+            outputs = out, copies[0], copies[1], dbias_parts, parts
+            _work(inputs, place, measures, state, outputs, sizes, (stripes, data_step, row_step, col_step), JOB)
         elif group == groups:
-            if dprobs_parts is not None:
-                tl.store(parts[0], 0.0, mask=row < end)
-            if out is not None:
-                zeros = narrow(
-                    tl.zeros((JOB.tile_rows, JOB.tile_cols * (1 + JOB.paired)), tl.float32), JOB.element, JOB.arch
-                )
-                store_tile(out + shift * width, zeros, row0, col0 * (1 + JOB.paired), end, width)
+            _clear(out, parts, place, JOB)
     elif JOB.publishes:
         if waiting is not None:
             wait_until_measured(waiting, index - tiles, JOB.arch)
-        _publish(state, (outputs[1], outputs[2]), index - tiles, sizes, JOB)
-
-
-@triton.jit
-def _prefetch(inputs: tl.tuple, steps: tl.tensor, index: tl.tensor, sizes: tl.tuple, JOB: tl.constexpr) -> None:
-    groups, rows, cols, across, tiles, stripes = sizes
-    last = tl.minimum(index, tiles - 1)
-    group, _, row0, shift, end = locate(steps, last, across, rows, stripes, JOB.ragged, JOB.tile_rows)
-    if group < groups:
-        own = _inputs(inputs, group, shift + row0, cols, JOB)
-        x = own[0] if inputs[1] is None else own[0] + row0.to(tl.int64) * cols
-        prefetch(x, own[1], last % across * JOB.tile_cols, end - row0, cols, JOB)
+        _publish(state, copies, index - tiles, sizes, JOB)

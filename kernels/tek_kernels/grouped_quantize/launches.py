@@ -56,10 +56,6 @@ class Job:
         return bool(self.activation and self.activation.gated)
 
     @property
-    def blocks(self) -> bool:
-        return bool(self.spec and self.spec.block)
-
-    @property
     def row_scaled(self) -> bool:
         return bool(self.spec and self.spec.row_scaled)
 
@@ -162,7 +158,7 @@ class Planner:
         paired = groups.halves and not groups.interleave and groups.cols > 0 and groups.cols % max(tile.cols, 128) == 0
         mixed = groups.halves and not paired
         source = groups.dtype, groups.ragged, groups.activation, groups.interleave, mixed, paired
-        ahead = tile.ahead if self.arch and not mixed else 0
+        ahead = tile.ahead if self.arch and not (mixed or groups.interleave) else 0
         rounded = rounded and groups.activation is not None
         return Job(self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, self.arch)
 

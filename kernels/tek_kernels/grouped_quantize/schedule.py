@@ -19,9 +19,10 @@ APART = tl.constexpr(32)
 
 
 @triton.jit
-def _write(steps: tl.tensor, position: tl.tensor, words: tl.tuple, mask: tl.tensor) -> None:
-    for index in tl.static_range(4):
-        tl.store(steps + position * 4 + index, words[index], mask=mask)
+def _write(steps: tl.tensor, position: tl.tensor, kind: tl.tensor, place: tl.tuple, mask: tl.tensor) -> None:
+    tl.store(steps + position * 4, kind, mask=mask)
+    for index in tl.static_range(3):
+        tl.store(steps + position * 4 + 1 + index, place[index], mask=mask)
 
 
 @triton.jit
@@ -76,15 +77,15 @@ def schedule_kernel(
     row0 = (stripe - own if splits is None else stripe) * STRIPE
     place = row0, _pick(starts, mine) - own * STRIPE, own * STRIPE + _pick(sizes, mine)
     if waiting is None:
-        _write(steps, stripe, (2 * group,) + place, stripe < stripes)
+        _write(steps, stripe, 2 * group, place, stripe < stripes)
     else:
         total, real = tl.sum(tl.where(index < groups, taken, 0)), group < groups
         turn = tl.where(real & (own_taken > cached), 2 * own + own_taken - 1 - stripe, stripe)
         measured = tl.where(real, tl.minimum(own + own_taken + lag, total), total)
-        _write(steps, turn + measured, (2 * group,) + place, stripe < stripes)
+        _write(steps, turn + measured, 2 * group, place, stripe < stripes)
         cast = tl.max(tl.where(lasts[None, :] + lag <= stripe[:, None], lasts[None, :], 0), 1)
         kind = tl.where(real, 2 * group + 1, 2 * groups + 2)
-        _write(steps, stripe + tl.where(real, cast, stripes), (kind,) + place, stripe < stripes)
+        _write(steps, stripe + tl.where(real, cast, stripes), kind, place, stripe < stripes)
 
 
 @triton.jit

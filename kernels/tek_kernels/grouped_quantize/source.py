@@ -1,4 +1,7 @@
-"""The tiles that the grouped kernel stores: x's own, or a scaled activation's. `KIND` is None for the former."""
+"""The tiles that the grouped kernel stores: x's own, or a scaled activation's.
+
+`inputs` is (x, a table of the groups' addresses in its place, grad, probs, the activation's width).
+"""
 
 import triton
 import triton.language as tl
@@ -9,27 +12,38 @@ from tek_kernels.pieces.tile import load_tile, prefetch_tile
 
 
 @triton.jit
-def prefetch(
-    x: tl.tensor, grad: tl.tensor, col0: tl.tensor, rows: tl.tensor, cols: tl.tensor, JOB: tl.constexpr
-) -> None:
-    """Bring into L2 what a tile reads from the first `rows` rows of x and grad. An interleaved x is left alone."""
-    ROWS: tl.constexpr = JOB.tile_rows
-    COLS: tl.constexpr = JOB.tile_cols
-    zero, stride = col0 * 0, cols * (1 + JOB.gated)
-    if JOB.interleave == 0:
-        prefetch_tile(x + col0, zero, 1, rows, cols - col0, ROWS, COLS, stride)
-        if JOB.gated:
-            prefetch_tile(x + cols + col0, zero, 1, rows, cols - col0, ROWS, COLS, stride)
-        if grad is not None:
-            prefetch_tile(grad + col0, zero, 1, rows, cols - col0, ROWS, COLS, cols)
+def _matrix(inputs: tl.tuple, group: tl.tensor, shift: tl.tensor, JOB: tl.constexpr) -> tl.tensor:
+    """Where row 0 of x would be, as the group counts its rows."""
+    if inputs[1] is None:
+        x = inputs[0] + shift * (inputs[4] * (1 + JOB.gated))
+    else:
+        x = tl.multiple_of(tl.load(inputs[1] + group).to(tl.pointer_type(JOB.element)), 16)
+    return x
+
+
+@triton.jit
+def prefetch(inputs: tl.tuple, found: tl.tuple, col0: tl.tensor, JOB: tl.constexpr) -> None:
+    """Bring into L2 what a tile that `locate` found will read."""
+    group, _, row0, shift, end = found
+    cols = inputs[4]
+    stride = cols * (1 + JOB.gated)
+    x = _matrix(inputs, group, shift, JOB) + row0.to(tl.int64) * stride + col0
+    corner = col0 * 0, 1, end - row0, cols - col0
+    prefetch_tile(x, *corner, JOB.tile_rows, JOB.tile_cols, stride)
+    if JOB.gated:
+        prefetch_tile(x + cols, *corner, JOB.tile_rows, JOB.tile_cols, stride)
+    if inputs[2] is not None:
+        prefetch_tile(inputs[2] + (shift + row0) * cols + col0, *corner, JOB.tile_rows, JOB.tile_cols, cols)
 
 
 @triton.jit
 def _load(
     x: tl.tensor, place: tl.tuple, stride: tl.tensor, sources: tl.tensor, JOB: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
+    _, row0, col0, _, end, width = place
     ONCE: tl.constexpr = JOB.activation is not None
-    return load_tile(x, *place, JOB.tile_rows, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT)
+    ROWS: tl.constexpr = JOB.tile_rows
+    return load_tile(x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT)
 
 
 @triton.jit
@@ -40,43 +54,36 @@ def _columns(col: tl.tensor, cols: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
     if JOB.mixed and RUN > 0:
         source, second = col // (2 * RUN) * RUN + col % RUN, col // RUN % 2 == 1
     elif JOB.mixed:
-        source, second = tl.where(col < cols, col, col - cols), col >= cols
+        source, second = col - tl.where(col < cols, 0, cols), col >= cols
     return source, (source // RUN * (2 * RUN) + source % RUN if RUN > 0 else source), second
 
 
 @triton.jit
-def produce(
-    inputs: tl.tuple,
-    row0: tl.tensor,
-    col0: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    JOB: tl.constexpr,
-    EVICT: tl.constexpr,
-) -> tl.tuple:
+def produce(inputs: tl.tuple, place: tl.tuple, JOB: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
     """A tile, its partner in the second half of a gated gradient, and its rows' parts of the gradient of `probs`.
 
-    `inputs` is (x, grad, probs). `cols` is the activation's width. A `mixed` tile has columns of both halves.
+    A `mixed` tile has columns of both halves, and reads all that either needs.
     """
-    row = row0 + tl.arange(0, JOB.tile_rows)
-    place = row0, col0, rows, cols * (1 + JOB.mixed)
+    KIND: tl.constexpr = JOB.activation
+    group, row0, col0, shift, end, _ = place
+    x, cols, row = _matrix(inputs, group, shift, JOB), inputs[4], row0 + tl.arange(0, JOB.tile_rows)
     source, gate, is_second = _columns(col0 + tl.arange(0, JOB.tile_cols), cols, JOB)
-    tile = _load(inputs[0], place, cols * (1 + JOB.gated), gate, JOB, EVICT)
+    tile = _load(x, place, cols * (1 + JOB.gated), gate, JOB, EVICT)
     linear, upstream = None, None
     if JOB.gated:
-        linear = _load(inputs[0] + (JOB.interleave if JOB.interleave > 0 else cols), place, 2 * cols, gate, JOB, EVICT)
-    if inputs[1] is not None:
-        upstream = _load(inputs[1], place, cols, source, JOB, EVICT)
+        linear = _load(x + (JOB.interleave if JOB.interleave > 0 else cols), place, 2 * cols, gate, JOB, EVICT)
     if inputs[2] is not None:
-        weights = widen(tl.load(inputs[2] + row, mask=row < rows, other=0.0), JOB.arch)[:, None]
+        upstream = _load(inputs[2] + shift * cols, place, cols, source, JOB, EVICT)
+    if inputs[3] is not None:
+        weights = widen(tl.load(inputs[3] + shift + row, mask=row < end, other=0.0), JOB.arch)[:, None]
 
     second, parts = tile, row
-    if upstream is not None and inputs[2] is not None:
-        products = activated(tile, linear, None, JOB.activation, JOB.arch)[0] * upstream
+    if upstream is not None and inputs[3] is not None:
+        products = activated(tile, linear, None, KIND, JOB.arch)[0] * upstream
         parts = tl.sum(tl.where(is_second[None, :], 0.0, products) if JOB.mixed else products, 1)
         upstream *= weights
-    if JOB.activation is not None:
-        tile, second = activated(tile, linear, upstream, JOB.activation, JOB.arch)
-    if upstream is None and inputs[2] is not None:
+    if KIND is not None:
+        tile, second = activated(tile, linear, upstream, KIND, JOB.arch)
+    if upstream is None and inputs[3] is not None:
         tile *= weights
     return (tl.where(is_second[None, :], second, tile) if JOB.mixed else tile), second, parts

@@ -238,7 +238,7 @@ def quantizing_store(
     CAP: tl.constexpr,
     ARCH: tl.constexpr,
     end: tl.tensor = None,
-    EVICT: tl.constexpr = "",
+    EVICT: tl.constexpr = None,
 ) -> None:
     """Quantize the FP32 tile x, zero beyond the matrix's edges, into whichever outputs are not None.
 

@@ -53,7 +53,7 @@ def load_tile(
     SIGNED: tl.constexpr = False,
     ONCE: tl.constexpr = False,
     sources: tl.tensor = None,
-    EVICT: tl.constexpr = "",
+    EVICT: tl.constexpr = None,
 ) -> tl.tensor:
     """A tile of x[rows, cols] in FP32, with zeros beyond the edges. If `SIGNED`, it may start left of the matrix.
 
@@ -86,7 +86,7 @@ def store_tile(
     col0: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    EVICT: tl.constexpr = "",
+    EVICT: tl.constexpr = None,
 ) -> None:
     """Store what fits of a tile in a dense [rows, cols] matrix."""
     row = row0 + tl.arange(0, tile.shape[0])
