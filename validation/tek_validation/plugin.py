@@ -22,6 +22,7 @@ _CHECK = pytest.StashKey[Check]()
 _MARKERS = (
     "full: left out of the quick suite",
     "gpu: needs an NVIDIA GPU, and is skipped with the reason where there is none",
+    "worlds(*sizes): the numbers of ranks that a check across ranks runs on",
     "claim(notes, number, untested): evidence for that bullet of those release notes, but for its untested part",
 )
 

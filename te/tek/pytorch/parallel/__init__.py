@@ -1,0 +1,1 @@
+"""What the layers do across ranks, on `torch.distributed`."""

@@ -1,0 +1,1 @@
+"""Checks across ranks: `tek validate --suite distributed`."""
