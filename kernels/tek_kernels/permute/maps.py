@@ -28,7 +28,9 @@ def _clear(used: tl.tensor, capacity: tl.tensor) -> None:
 def _routed(
     routing: tl.tensor, token: tl.tensor, expert: tl.tensor, tokens: tl.tensor, experts: tl.tensor, ARCH: tl.constexpr
 ) -> tl.tensor:
-    flags = tl.load(routing + token.to(tl.int64) * experts + expert, mask=(token < tokens) & (expert < experts), other=0)
+    flags = tl.load(
+        routing + token.to(tl.int64) * experts + expert, mask=(token < tokens) & (expert < experts), other=0
+    )
     return ((widen(flags, ARCH) if flags.dtype.is_floating() else flags) != 0).to(tl.int32)
 
 

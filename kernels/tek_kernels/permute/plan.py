@@ -10,10 +10,10 @@ from tek_kernels.router.options import MAX_EXPERTS
 from tek_kernels.router.plan import INTEGERS, NUMBERS, checked, power_of_two
 
 _MAPS, _MOVES = "tek_kernels.permute.maps:", "tek_kernels.permute.kernel:"
-#: Every program of a map's second launch reads all the programs' counts, so there are at most this many.
-_BLOCKS = 128
+#: Every program of a map's second launch reads all programs' counts: how many programs, and counts at a time.
+_BLOCKS, _COUNTS = 128, 8192
 #: The elements of a map's tile and its warps, and the experts that an index map counts at a time.
-_MAP_TILE, _MAP_WARPS, _BINS = 8192, 8, 32
+_MAP_TILE, _MAP_WARPS, _BINS = 4096, 16, 32
 #: A move's bytes of a row at a time, its warps, and how many of a token's routes it follows at once.
 TILES = {"permute": (4096, 4, 4), "unpermute": (4096, 4, 4)}
 #: The rows that one program looks at, to zero those not used.
@@ -41,7 +41,7 @@ def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Pl
     width, each = power_of_two(experts), Array((experts,), "int32")
     outputs = {"row_id_map": Array((tokens, 2 * experts + 1), "int32"), "used": Array((options.rows,), "bool")}
     outputs |= {"counts": each, "pad_offsets": each}
-    tile = min(_MAP_TILE // width, 64 if width >= 32 else 128)
+    tile = min(max(_MAP_TILE // width, 1), 64 if width >= 32 else 128)
     sizes = {"tokens": tokens, "experts": experts, "capacity": options.rows}
     count = _counting("count_mask_kernel", ("partial", "used"), tokens, tile, arch, **sizes)
     count = replace(count, constants={"TILE": tile, "WIDTH": width, "ARCH": arch})
@@ -52,7 +52,7 @@ def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Pl
         updates=("used",),
         writes=("row_id_map", "counts", "pad_offsets"),
         sizes={**count.sizes, "align": options.align},
-        constants={**count.constants, "BLOCKS": min(_MAP_TILE // width, _BLOCKS)},
+        constants={**count.constants, "BLOCKS": min(max(_COUNTS // width, 1), _BLOCKS)},
     )
     return Plan(inputs, outputs, (count, place), {"partial": Array((count.grid, width), "int32")})
 

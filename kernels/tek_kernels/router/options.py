@@ -45,8 +45,8 @@ class Router:
             return
         if self.groups < 1 or experts % self.groups:
             raise ValueError(f"num_groups is {self.groups or None}; accepted: a divisor of the {experts} experts")
-        least = -(-self.topk * self.groups // experts)
-        if not least <= self.group_topk <= (most := min(self.groups, self.topk)):
+        least, most = -(-self.topk * self.groups // experts), min(self.groups, self.topk)
+        if not least <= self.group_topk <= most:
             raise ValueError(f"group_topk is {self.group_topk or None}; accepted: {least} to {most}")
 
 
