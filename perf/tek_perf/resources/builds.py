@@ -20,7 +20,7 @@ from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_perf.casts import SPECS, state_for
-from tek_perf.resources import gated_delta
+from tek_perf.resources import gated_delta, routing
 from tek_validation.parity.optimizers import CALLS
 
 _BF16, _TOKENS, _HIDDEN = "bfloat16", 8192, 4096
@@ -127,5 +127,9 @@ def _gated_delta() -> dict[str, Build]:
     return {name: Build(*call) for name, call in gated_delta.CALLS.items()}
 
 
+def _routing() -> dict[str, Build]:
+    return {name: Build(*call) for name, call in routing.calls().items()}
+
+
 def builds() -> dict[str, Build]:
-    return _casts() | _producers() | _losses() | _products() | _lists() | _gated_delta()
+    return _casts() | _producers() | _losses() | _products() | _lists() | _routing() | _gated_delta()

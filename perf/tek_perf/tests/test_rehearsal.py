@@ -13,7 +13,14 @@ torch = pytest.importorskip("torch")
 import tek.pytorch  # noqa: E402
 from tek_kernels.plan import Array  # noqa: E402
 from tek_perf import casts, contest, device, peers, shapes, steps, summary  # noqa: E402
-from tek_perf.benchmarks import bench_attention, bench_casts, bench_kernels, bench_layers, bench_linear  # noqa: E402
+from tek_perf.benchmarks import (  # noqa: E402
+    bench_attention,
+    bench_casts,
+    bench_kernels,
+    bench_layers,
+    bench_linear,
+    bench_routing,  # noqa: E402
+)
 from tek_perf.benchmarks.bench_compile import test_compiled_step as compiled_step  # noqa: E402
 from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
 from tek_perf.benchmarks.bench_optimizers import test_adam as adam  # noqa: E402
@@ -42,6 +49,9 @@ CASES = [
     *((bench_kernels.test_cross_entropy, direction) for direction in ("forward", "backward", "both")),
     *((adam, "600m", storage) for storage in ("fp32", "fp8-moments")),
     (l2norm,),
+    (bench_routing.test_permute, "8-skewed"),
+    (bench_routing.test_unpermute, "32-even-index"),
+    *((bench_routing.test_router, work) for work in ("softmax-8", "sigmoid-256", "balance-32")),
     (bench_casts.test_quantize, "mx"),
     (ops_mlp, "1b-delayed"),
     (compiled_step, "1b-delayed"),
@@ -60,6 +70,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(casts, "MATRIX", Array((16, 64), "bfloat16"))
     monkeypatch.setattr(bench_linear, "LARGE", (16, 32, 16))
     monkeypatch.setattr(bench_linear, "DEPTH", 1)
+    monkeypatch.setattr(bench_routing, "ROWS", (32, 16))
     monkeypatch.setattr(contest, "_MOST_STEPS", 1)
     monkeypatch.setattr(contest, "_KERNEL_STEPS", 1)
     monkeypatch.setattr(contest, "_WARM_UP_STEPS", 1)
