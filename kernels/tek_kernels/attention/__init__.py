@@ -7,6 +7,7 @@
 | `cu_seqlens_q`, `cu_seqlens_kv` | int32 [batch + 1] | running totals of the lengths; thd needs them |
 | `lengths_q`, `lengths_kv` | int32 [batch] | the lengths themselves |
 | `cu_seqlens_q_padded`, `cu_seqlens_kv_padded` | int32 [batch + 1] | where thd sequences start, if there are gaps |
+| `band` | int32 [batch, 2] | in place of the window: the least and greatest key - query that each sequence sees |
 | `page_table` | int32 [batch, pages] | with `k` and `v` of [all pages, page size, heads, size] |
 | `bias`, `mask` | broadcast to [batch, heads, queries, keys] | the mask is boolean, and True hides |
 | any that `score_mod` or `score_grad` names | likewise | |

@@ -65,6 +65,7 @@ class Call(NamedTuple):
     keys: Sequences
     left: Any
     right: Any
+    band: Any
     scale: Any
     tensors: tuple[Elements, ...]
     sink: Any

@@ -107,7 +107,7 @@ def attention_dq_kernel(
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= queries[2]:
         return
-    band, kv_head = band_of(call, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
+    band, kv_head = band_of(call, sequence, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
     begin, end = tiles_met(first, band, B.rows, B.columns, False)
     k_streams = _open(k, k_codes, sequence, kv_head, 1, keys, B.columns, B.qk_size, B)
     v_streams = _open(v, v_codes, sequence, kv_head, 1, keys, B.columns, B.v_size, B)
@@ -163,7 +163,7 @@ def attention_dkdv_kernel(
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= keys[2]:
         return
-    band, group = band_of(call, queries[1], keys[1], B), call.queries.heads // call.keys.heads
+    band, group = band_of(call, sequence, queries[1], keys[1], B), call.queries.heads // call.keys.heads
     begin, end = tiles_met(first, band, B.columns, B.rows, True)
     q_streams = _open(q, q_codes, sequence, kv_head * group, group, queries, B.rows, B.qk_size, B)
     dout_streams = _open(dout, dout_codes, sequence, kv_head * group, group, queries, B.rows, B.v_size, B)
@@ -214,7 +214,7 @@ def _score_gradient(call: tl.tuple, arrays: tl.tuple, place: tl.tuple, B: tl.con
     q, k, v, dout, stats = arrays
     sequence, head, first, column = place
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
-    band, kv_head = band_of(call, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
+    band, kv_head = band_of(call, sequence, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
     begin, end = tiles_met(first, band, B.rows, B.columns, False)
     ds = tl.full((B.rows, B.columns), 0, tl.float32)
     if (column >= begin * B.columns) & (column < end * B.columns):

@@ -84,7 +84,7 @@ def attention_forward_kernel(
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
     if first >= queries[2]:
         return
-    band, kv_head = band_of(call, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
+    band, kv_head = band_of(call, sequence, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
     begin, end = tiles_met(first, band, B.rows, B.columns, False)
     q_tile = heads.load(heads.view_of(q, sequence, head, queries, B.qk_size), first, B.rows, B.qk_size)
     if B.fp8:

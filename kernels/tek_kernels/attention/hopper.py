@@ -99,7 +99,7 @@ def _note(notes: gl.tensor, job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _survey(call: gl.tuple, sequence: gl.tensor, head: gl.tensor, first: gl.tensor, B: gl.constexpr) -> gl.tuple:
     queries, keys = span_of(call.queries, sequence, call.batch), span_of(call.keys, sequence, call.batch)
-    band, kv_head = band_of(call, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
+    band, kv_head = band_of(call, sequence, queries[1], keys[1], B), head // (call.queries.heads // call.keys.heads)
     begin, end = tiles_met(first, band, B.rows, WIDTH, False)
     return queries, keys, band, kv_head, begin, end
 

@@ -84,10 +84,15 @@ def granule_of(
 
 
 @triton.jit
-def band_of(call: tl.tuple, rows: tl.tensor, columns: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def band_of(call: tl.tuple, sequence: tl.tensor, rows: tl.tensor, columns: tl.tensor, B: tl.constexpr) -> tl.tuple:
     """A sequence's lengths, and the least and greatest `column - row` that is seen."""
-    shift = columns - rows if B.bottom_right else 0
-    return rows, columns, tl.maximum(shift - call.left, -rows), tl.minimum(shift + call.right, columns)
+    if call.band is None:
+        shift = columns - rows if B.bottom_right else 0
+        low, high = shift - call.left, shift + call.right
+    else:
+        own = call.band + 2 * tl.maximum(sequence, 0)
+        low, high = tl.minimum(tl.load(own), columns), tl.maximum(tl.load(own + 1), -rows)
+    return rows, columns, tl.maximum(low, -rows), tl.minimum(high, columns)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ class _Planner:
         self.launches: list[Launch] = []
         self.numbers: dict[str, dict[str, Any]] = {kind: {} for kind in ("sizes", "strides", "scalars", "constants")}
         self.multiples: set[str] = set()
-        self.unaligned = {"lse", "sink", "seed", "origin", "page_table", *problem.q.tables, *problem.kv.tables}
+        self.unaligned = {"lse", "sink", "seed", "origin", "band", "page_table", *problem.q.tables, *problem.kv.tables}
         self.call = self._call()
         steps, back_steps = score_steps(options, problem)
         sizes, half = (problem.qk_size, problem.v_size), problem.dtype != "float32"
@@ -84,7 +84,7 @@ class _Planner:
         )
         tensors, seed = tuple(map(self._elements, problem.tensors)), "seed" if options.dropout else None
         dropout = seed, "origin", threshold, boost
-        return Call._make(("batch", queries, keys, *window, scale, tensors, "sink", *dropout, pages))
+        return Call._make(("batch", queries, keys, *window, "band", scale, tensors, "sink", *dropout, pages))
 
     def _elements(self, name: str) -> Elements:
         shape, given = self.problem.tensors[name].shape, self.inputs[name].shape

@@ -119,6 +119,9 @@ def problem_of(options: Attention, inputs: Mapping[str, Array], backward: bool) 
         _need(inputs, "seed", (2,), "int32")
     if "origin" in inputs:
         _need(inputs, "origin", (2,), "int32")
+    if "band" in inputs:
+        _need(inputs, "band", (max(batch, 1), 2), "int32")
+        known.add("band")
     out = Array((*q_shape[:-1], v_size), dtype)
     lse = Array((q.tokens, q.heads) if q.packed else (batch, q.heads, q.tokens), "float32")
     if backward:
@@ -177,7 +180,7 @@ def reads_in_place(name: str, array: Array, strides: tuple[int, ...], offset: in
             return False
         whole = 16 // ITEMSIZE.get(array.dtype, 1)
         return array.shape[-1] % whole != 0 or all(step and step % whole == 0 for step in steps[:-1])
-    if name in ("sink", "seed", "origin", "page_table") or name.startswith(("lengths_", "cu_seqlens_")):
+    if name in ("sink", "seed", "origin", "band", "page_table") or name.startswith(("lengths_", "cu_seqlens_")):
         return steps == [1] or not steps or strides == (array.shape[-1], 1)
     # Only an expression's tensors that vary by query and by key are read in vectors.
     return not offset or name in ("lse", "slopes") or len(strides) < 2 or 0 in strides[-2:] or 1 in array.shape[-2:]

@@ -159,6 +159,8 @@ class _Call:
         (left, right), rows, columns = self.options.window, self.queries.lengths, self.keys.lengths
         ahead = column - row - (columns - rows if self.options.bottom_right else 0)
         seen = (row < rows) & (column < columns)
+        if (band := self.inputs.get("band")) is not None:
+            return seen & (column - row >= band[:, :1, None, None]) & (column - row <= band[:, 1:, None, None])
         seen = seen & (ahead >= -left) if 0 <= left < 2**31 else seen
         return seen & (ahead <= right) if 0 <= right < 2**31 else seen
 
