@@ -9,7 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tek_kernels.activation.kernel import function_and_slope
-from tek_kernels.gated_gemm.multiply import barrier, corner, tiles
+from tek_kernels.gated_gemm.multiply import corner, tiles
+from tek_kernels.pieces.hopper import barrier
 from tek_kernels.pieces.numbers import INFINITY, bits, decode_e8m0, encode_fp8, from_bits, larger, round_to
 from tek_kernels.pieces.tile import _PREFETCH
 

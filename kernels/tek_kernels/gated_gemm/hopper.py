@@ -9,18 +9,11 @@ With the activation in the multiplying warps instead, the tensor cores wait for 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from tek_kernels.gated_gemm.finish import finish, finish_blocks, finish_gradient
 from tek_kernels.gated_gemm.multiply import STAGES, fetch, multiply, multiply_promoting
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
+from tek_kernels.pieces.hopper import barriers
 
 
 @gluon.jit
@@ -69,8 +62,8 @@ def gated_gemm_kernel(
     a_stages = gl.allocate_shared_memory(a.dtype, [STAGES, ROWS, 128], a.layout)
     b_stages = gl.allocate_shared_memory(b.dtype, [STAGES, 384 - ROWS, 128], b.layout)
     squares = gl.allocate_shared_memory(x.dtype.element_ty, [8, 64, 64], gl.NVMMASharedLayout(128, 16, 2))
-    ring = a_stages, b_stages, _barriers(STAGES, 2 if A.block else 1), _barriers(STAGES, 2)
-    handover = squares, _barriers(2, 1), _barriers(2, 1)
+    ring = a_stages, b_stages, barriers(STAGES, 2 if A.block else 1), barriers(STAGES, 2)
+    handover = squares, barriers(2, 1), barriers(2, 1)
     fence_async_shared()
 
     sizes, scales = (rows, cols, depth, stored_rows), (a_scale, b_scale)

@@ -8,16 +8,11 @@ gate and linear columns or, backward, its first 64 rows and its next.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from tek_kernels.pieces.hopper import barrier, halves, product
 
 STAGES = gl.constexpr(3)  # of 48 KiB each, beside 64 KiB of products
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
@@ -72,27 +67,16 @@ def fetch(operands: gl.tuple, ring: gl.tuple, factors: gl.tensor, sizes: gl.tupl
 
 
 @gluon.jit
-def _halves(x: gl.tensor) -> gl.tuple:
-    return gl.split(gl.permute(gl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-
-
-@gluon.jit
 def _hand_over(products: gl.tuple, handover: gl.tuple, phase: gl.tensor, WHO: gl.constexpr) -> None:
     squares, written, taken = handover
     mbarrier.wait(taken.index(WHO), phase)
     for i in gl.static_range(2):
-        left, right = _halves(products[i].to(squares.dtype))
+        left, right = halves(products[i].to(squares.dtype))
         squares.index(4 * WHO + 2 * i).store(left)
         squares.index(4 * WHO + 2 * i + 1).store(right)
     fence_async_shared()
     barrier()
     mbarrier.arrive(written.index(WHO))
-
-
-@gluon.jit
-def _product(a: gl.tensor, b: gl.tensor, total: gl.tensor, add: gl.tensor) -> gl.tensor:
-    """While one multiplier waits here, the other keeps the tensor cores busy."""
-    return warpgroup_mma_wait(0, deps=(warpgroup_mma(a, b.permute((1, 0)), total, use_acc=add, is_async=True),))
 
 
 @gluon.jit
@@ -106,11 +90,11 @@ def multiply(ring: gl.tuple, handover: gl.tuple, scales: gl.tuple, sizes: gl.tup
         for k in range(0, sizes[2], 128):
             stage = step % STAGES
             mbarrier.wait(filled.index(stage), step // STAGES & 1)
-            total = _product(_cut(a_stages, 64).index(2 * stage + WHO), b_stages.index(stage), total, k > 0)
+            total = product(_cut(a_stages, 64).index(2 * stage + WHO), b_stages.index(stage), total, k > 0)
             barrier()
             mbarrier.arrive(emptied.index(stage))
             step += 1
-        _hand_over(_halves(total * scale), handover, phase, WHO)
+        _hand_over(halves(total * scale), handover, phase, WHO)
         phase ^= 1
 
 
@@ -121,10 +105,10 @@ def _add_product(
     """One step of one of the two products. Backward they share B, and forward, where there are blocks, A."""
     a, b = _cut(ring[0], 64), _cut(ring[1], 128)
     if factors is None:
-        part = _product(a.index(4 * stage + 2 * WHO + WHICH), b.index(stage), gl.zeros_like(total), False)
+        part = product(a.index(4 * stage + 2 * WHO + WHICH), b.index(stage), gl.zeros_like(total), False)
     else:
         factor = factors.index(2 * stage + WHICH).slice(64 * WHO, 64).load(gl.SliceLayout(1, total.type.layout))
-        part = _product(a.index(2 * stage + WHO), b.index(2 * stage + WHICH), gl.zeros_like(total), False)
+        part = product(a.index(2 * stage + WHO), b.index(2 * stage + WHICH), gl.zeros_like(total), False)
     if WHICH == 1:
         barrier()
         mbarrier.arrive(ring[3].index(stage))

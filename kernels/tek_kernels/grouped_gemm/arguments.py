@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tek_kernels.spec import QuantSpec
-
 
 class Matrix(NamedTuple):
     """An operand or the result. A `stride` is from one row to the next, and a `step` from one group to the next."""
@@ -32,15 +30,16 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a kernel reads an operand."""
+    """How a kernel reads an operand: what matters of its `QuantSpec`, so that other options share a compiled kernel."""
 
-    spec: QuantSpec | None
-    flipped: bool  # the summed dimension is the first, not the last
-
-    @property
-    def kind(self) -> str:
-        """One of "float", "tensor", "block", "mx" and "nvfp4"."""
-        return "float" if self.spec is None else self.spec.scaling if self.spec.block else "tensor"
+    scaling: str  # "float", "tensor", "block", "mx" or "nvfp4"
+    flipped: bool = False  # the summed dimension is the first, not the last
+    fmt: str = ""
+    block: int = 0
+    square: bool = False
+    swizzled: bool = False
+    row_scaled: bool = False
+    scale_max: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,3 +53,8 @@ class Method:
     buffers: int = 2  # through which a warpgroup stores its half of a tile
     piece: int = 128  # the bytes in a buffer's 64 rows
     band: int = 8  # see `groups.corner`
+    registers: int = 240  # of a thread that multiplies
+    deep: bool = False
+    late: bool = True
+    nostore: bool = False
+    noa: bool = False

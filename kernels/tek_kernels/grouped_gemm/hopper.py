@@ -20,7 +20,7 @@ _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.constexpr_function
 def _element(stored: gl.dtype, how: Reading) -> gl.dtype:
-    return stored if how.spec is None else gl.float8e4nv if how.spec.fmt == "e4m3" else gl.float8e5
+    return stored if how.scaling == "float" else gl.float8e4nv if how.fmt == "e4m3" else gl.float8e5
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def _stages(x: gl.tuple, LINES: gl.constexpr, X: gl.constexpr, HOW: gl.constexpr
 def _fetch_operand(
     x: gl.tuple, source: gl.tensor, lines: gl.tuple, along: gl.tuple, stages: gl.tensor, slot: gl.tuple, X: gl.constexpr
 ) -> None:
-    """`lines` is the origin of the group's matrix, and the tile's first line and the end. `along` is those of the sum."""
+    """`lines` is the origin of the group's matrix, the tile's first line, and the end. `along` is the sum's two."""
     if X.flipped:
         window.load(source, window.place(x, stages, lines[0], along[0], along[1]), lines[1], stages, slot[0], slot[1])
     else:
@@ -72,19 +72,23 @@ def _fetch(
     while group >= 0:
         mbarrier.wait(board[1].index(0), count & 1)
         job = jobs.read(board, count)
-        group, (first, end, steps), count = job[0], jobs.span(job, sizes, A, HOW), count + 1
+        group, count = job[0], count + 1
+        first, end, steps = jobs.span(job, sizes, A, HOW)
         rows = gl.where(end > first, sizes.rows if HOW.wgrad else job[2], 0)
         of_a = 0 if HOW.wgrad else job[1] * a.stride, job[4], rows
         of_b = 0 if HOW.wgrad else job[7], job[5], gl.where(end > first, sizes.cols, 0)
         for step in range(steps):
             # Soon enough to have it in time, and late enough to leave it to a program that is free sooner.
             mbarrier.arrive(board[2].index(0), pred=step == gl.maximum(steps - 4, 0))
-            k, filled = first + step * (64 if A.kind == "float" else 128), ring[2].index(stage)
+            k, filled = first + step * (64 if A.scaling == "float" else 128), ring[2].index(stage)
             mbarrier.wait(ring[3].index(stage), phase)
-            mbarrier.expect(filled, 3 * 128 * 128)
-            _fetch_operand(a, from_a, of_a, (k, end), ring[0], (stage, filled), A)
+            if HOW.noa and count > 1:
+                mbarrier.expect(filled, 2 * 128 * 128)
+            else:
+                mbarrier.expect(filled, 3 * 128 * 128)
+                _fetch_operand(a, from_a, of_a, (k, end), ring[0], (stage, filled), A)
             _fetch_operand(b, from_b, of_b, (k, end), ring[1], (stage, filled), B)
-            if A.kind == "block":
+            if A.scaling == "block":
                 slot = job[4] if HOW.wgrad else job[3] * 128 + job[4]
                 _fetch_scales(a, group, slot, rows - job[4], k // 128, ring[4].index(stage))
                 _fetch_scales(b, group, job[5], of_b[2] - job[5], k // 128, ring[5].index(stage))
@@ -109,10 +113,10 @@ def hopper_grouped_gemm_kernel(
     DTYPE: gl.constexpr = out.data.dtype.element_ty
     WIDTH: gl.constexpr = 8 * HOW.piece // DTYPE.primitive_bitwidth
     upper, lower = window.allocate(DTYPE, HOW.buffers, 64, WIDTH), window.allocate(DTYPE, HOW.buffers, 64, WIDTH)
-    filled, emptied = barriers(HOW.stages, 33 if A.kind == "block" else 1), barriers(HOW.stages, 2)
+    filled, emptied = barriers(HOW.stages, 33 if A.scaling == "block" else 1), barriers(HOW.stages, 2)
     ring = _stages(a, 128, A, HOW), _stages(b, 256, B, HOW), filled, emptied
-    if A.kind == "block":
-        of_cols = gl.allocate_shared_memory(gl.float32, [HOW.stages, 2 if B.spec.square else 256], _VECTOR)
+    if A.scaling == "block":
+        of_cols = gl.allocate_shared_memory(gl.float32, [HOW.stages, 2 if B.square else 256], _VECTOR)
         ring += gl.allocate_shared_memory(gl.float32, [HOW.stages, 128], _VECTOR), of_cols
     board = gl.allocate_shared_memory(gl.int64, [jobs.SLOTS, 8], _VECTOR), barriers(1, 1), barriers(1, 1)
     fence_async_shared()
@@ -124,5 +128,5 @@ def hopper_grouped_gemm_kernel(
             (jobs.schedule, ((a, b, out), splits, taken, board, sizes, A, HOW)),
         ],
         [4, 1, 1],
-        [232, 40, 40],
+        [HOW.registers, 504 - 2 * HOW.registers, 504 - 2 * HOW.registers],
     )

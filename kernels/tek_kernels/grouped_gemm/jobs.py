@@ -10,6 +10,7 @@ Rows of no group are the jobs of group G. The last job has group -1. Both, like 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language import cumsum
 
 from tek_kernels.grouped_gemm.groups import corner, pick, some_bounds
 from tek_kernels.pieces.hopper import barrier
@@ -43,17 +44,17 @@ def read(board: gl.tuple, count: gl.tensor) -> gl.tuple:
 def span(job: gl.tuple, sizes: gl.tuple, A: gl.constexpr, HOW: gl.constexpr) -> gl.tuple:
     """Where a job's sum starts and ends, and its steps, of which there is always one."""
     if HOW.wgrad:
-        first, length = job[1] if A.kind == "float" else job[3] * 128, job[2]
+        first, length = job[1] if A.scaling == "float" else job[3] * 128, job[2]
     else:
         first, length = 0, gl.where((job[0] >= 0) & (job[0] < sizes.groups), sizes.depth, 0)
-    return first, first + length, gl.maximum(gl.cdiv(length, 64 if A.kind == "float" else 128), 1)
+    return first, first + length, gl.maximum(gl.cdiv(length, 64 if A.scaling == "float" else 128), 1)
 
 
 @gluon.jit
 def _numbers(a: gl.tuple, b: gl.tuple, x: gl.tuple, group: gl.tensor, sizes: gl.tuple, A: gl.constexpr) -> gl.tuple:
     """For each of some groups, the last two words of its jobs."""
     real = group < sizes.groups
-    if A.kind == "tensor":
+    if A.scaling == "tensor":
         scale = gl.load(a.scale + group, mask=real, other=0.0) * gl.load(b.scale + group, mask=real, other=0.0)
     else:
         scale = gl.zeros_like(group).to(gl.float32)
@@ -75,7 +76,7 @@ def schedule(
     A: gl.constexpr,
     HOW: gl.constexpr,
 ) -> None:
-    """Walk the groups, 32 at a time. Programs take turns at the tiles or, given a counter, each takes the next one left.
+    """Walk the groups, 32 at a time. Programs take turns at the tiles or, given a counter, take the next one left.
 
     A weight gradient's tile costs as much as its group has rows, so a first walk starts the large groups.
     """
@@ -94,14 +95,15 @@ def schedule(
                 large = counts // 2 > sizes.tokens // sizes.groups + 128
                 heights = gl.where((group < sizes.groups) & (large == (walk == 0)), down, 0)
                 scales = gl.where(counts > 0, scales, 0)
-            ends = passed + gl.associative_scan(heights, 0, _add) * across
+            ends = passed + cumsum(heights, 0) * across
             passed = gl.max(ends, 0)
             while tile < passed:
                 own = (ends - heights * across <= tile) & (tile < ends)
                 height = pick(heights, own)
                 top, left = corner(tile - pick(ends, own) + height * across, height, across, HOW.band)
-                job = pick(group, own), pick(starts, own), pick(counts, own), pick(stripes, own), top * 128, left * 256
-                _post(board, count, (*job, pick(scales, own), pick(origins, own)))
+                job = pick(group, own), pick(starts, own), pick(counts, own), pick(stripes, own)
+                job += top * 128, left * 256, pick(scales, own), pick(origins, own)
+                _post(board, count, job)
                 count += 1
                 if taken is None:
                     tile += gl.num_programs(0)
@@ -109,8 +111,3 @@ def schedule(
                     mbarrier.wait(board[2].index(0), (count & 1) ^ 1)
                     tile = gl.num_programs(0) + gl.atomic_add(taken, 1, sem="relaxed")
     _post(board, count, (-1,))
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b

@@ -43,7 +43,7 @@ def _data(x: tl.tuple, group: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block_scales(x: tl.tuple, lines: tl.tuple, block: tl.tensor, mask: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
-    index = scale_offsets(lines[2], block, x.scale_stride, tl.constexpr(HOW.spec), tl.constexpr(HOW.flipped))
+    index = scale_offsets(lines[2], block, x.scale_stride, HOW, False)
     return tl.load(x.scale + lines[4] * x.scale_step + index, mask=mask, other=0)
 
 
@@ -62,7 +62,7 @@ def _read(
     `lines` is the group's data, the tile's rows there and among the scales, which of them exist, and the group.
     """
     data, line, inside = lines[0], lines[1], lines[3][:, None]
-    if HOW.kind == "nvfp4":
+    if HOW.scaling == "nvfp4":
         byte = k // 2 + tl.arange(0, STEP // 2)
         pairs = tl.load(data + offsets(line, byte, x.stride), mask=inside & (byte < end // 2)[None, :], other=0)
         tile = decode_e2m1(tl.interleave(pairs.to(tl.int32), pairs.to(tl.int32) >> 4))
@@ -70,22 +70,22 @@ def _read(
         along = k + tl.arange(0, STEP)
         index = tl.trans(offsets(along, line, x.stride)) if HOW.flipped else offsets(line, along, x.stride)
         tile = tl.load(data + index, mask=inside & (along < end)[None, :], other=0)
-    if HOW.kind == "mx" or HOW.kind == "nvfp4":
-        BLOCK: tl.constexpr = HOW.spec.block
+    if HOW.scaling == "mx" or HOW.scaling == "nvfp4":
+        BLOCK: tl.constexpr = HOW.block
         block = k // BLOCK + tl.arange(0, STEP // BLOCK)
         scales = _block_scales(x, lines, block, inside & (block * BLOCK < end)[None, :], HOW)
-        if HOW.kind == "mx":
-            tile, scales = decode_fp8(tile, tl.constexpr(HOW.spec.fmt), ARCH), decode_e8m0(scales.to(tl.int32))
+        if HOW.scaling == "mx":
+            tile, scales = decode_fp8(tile, tl.constexpr(HOW.fmt), ARCH), decode_e8m0(scales.to(tl.int32))
         else:
             scales = decode_fp8(scales, "e4m3", ARCH)
         tile = tl.reshape(tl.reshape(tile, (128, STEP // BLOCK, BLOCK)) * scales[:, :, None], (128, STEP))
         tile = tile.to(tl.bfloat16 if ARCH else tl.float32)
-    elif HOW.kind == "float":
+    elif HOW.scaling == "float":
         tile = tile if ARCH else widen(tile, ARCH)
     elif ARCH >= 89:
-        tile = tile.to(tl.float8e4nv if HOW.spec.fmt == "e4m3" else tl.float8e5, bitcast=True)
+        tile = tile.to(tl.float8e4nv if HOW.fmt == "e4m3" else tl.float8e5, bitcast=True)
     else:
-        tile = decode_fp8(tile, tl.constexpr(HOW.spec.fmt), ARCH).to(tl.float16)
+        tile = decode_fp8(tile, tl.constexpr(HOW.fmt), ARCH).to(tl.float16)
     return tile
 
 
@@ -103,7 +103,7 @@ def _add_step(
 ) -> tl.tensor:
     left = _read(operands[0], operands[1], k, end, A, STEP, ARCH)
     right = tl.trans(_read(operands[2], operands[3], k, end, B, STEP, ARCH))
-    if A.kind == "block":
+    if A.scaling == "block":
         block = k // 128 + tl.arange(0, 1)
         of_rows = _block_scales(operands[0], operands[1], block, operands[1][3][:, None], A)
         of_cols = _block_scales(operands[2], operands[3], block, operands[3][3][:, None], B)
@@ -118,11 +118,11 @@ def _add_step(
 @triton.jit
 def _outer_scale(x: tl.tuple, lines: tl.tuple, used: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """For each of the tile's rows, the factor that is constant along the sum."""
-    if HOW.kind == "tensor":
+    if HOW.scaling == "tensor":
         scale = tl.load(x.scale + lines[4] + 0 * lines[2], mask=lines[3] & used, other=0.0)
     else:
-        index = lines[4] * x.amax_step + (lines[2] if HOW.spec.row_scaled else 0 * lines[2])
-        scale = divide(tl.load(x.amax + index, mask=lines[3] & used, other=0.0), 6.0 * HOW.spec.scale_max)
+        index = lines[4] * x.amax_step + (lines[2] if HOW.row_scaled else 0 * lines[2])
+        scale = divide(tl.load(x.amax + index, mask=lines[3] & used, other=0.0), 6.0 * HOW.scale_max)
     return scale
 
 
@@ -149,8 +149,8 @@ def grouped_gemm_kernel(
         top, left = corner(tile % (down * across), down, across, 8)
         row = top * 128 + tl.arange(0, 128)
         slot, inside = row, row < sizes.rows
-        first = start if A.kind == "float" else stripe * 128
-        end = first + (size if A.kind == "float" else tl.cdiv(size, 128) * 128)
+        first = start if A.scaling == "float" else stripe * 128
+        end = first + (size if A.scaling == "float" else tl.cdiv(size, 128) * 128)
     else:
         if size == 0:
             return
@@ -170,7 +170,7 @@ def grouped_gemm_kernel(
         for k in range(first, end, STEP):
             total = _add_step(total, (a, of_a, b, of_b), k, end, A, B, FAST, STEP, ARCH)
 
-    if A.kind == "tensor" or A.kind == "nvfp4":
+    if A.scaling == "tensor" or A.scaling == "nvfp4":
         total *= _outer_scale(a, of_a, used, A)[:, None] * _outer_scale(b, of_b, used, B)[None, :]
     if bias is not None:
         real = group < sizes.groups

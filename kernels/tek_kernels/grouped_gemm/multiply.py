@@ -1,4 +1,4 @@
-"""The warpgroups of Hopper's kernel that multiply. Each makes 64 rows of a tile: one product 256 wide or, where the sums
+"""The warpgroups of Hopper's kernel that multiply. Each makes 64 rows of a tile: one product 256 wide or, where sums
 are promoted to FP32, two of 128, which take turns in a third accumulator.
 
 `ring` is the stages of A and of B, the barriers that say that a stage is filled and emptied, and each stage's block
@@ -37,8 +37,9 @@ def _part(
 
 
 @gluon.jit
-def _factor(ring: gl.tuple, stage: gl.tensor, who: gl.tensor, WHICH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def _factor(ring: gl.tuple, stage: gl.tensor, who: gl.tensor, WHICH: gl.constexpr, like: gl.tensor) -> gl.tensor:
     """The block scales of one step of one product."""
+    LAYOUT: gl.constexpr = like.type.layout
     of_rows = ring[4]._reinterpret(gl.float32, [2 * ring[4].shape[0], 64], ring[4].layout).index(2 * stage + who)
     WIDTH: gl.constexpr = ring[5].shape[1] // 2
     of_cols = ring[5]._reinterpret(gl.float32, [2 * ring[5].shape[0], WIDTH], ring[5].layout).index(2 * stage + WHICH)
@@ -52,29 +53,38 @@ def _release(ring: gl.tuple, stage: gl.tensor) -> None:
 
 
 @gluon.jit
+def _fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """In its place. LLVM would move a pure one past the next product, which then needs a fourth accumulator."""
+    return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], gl.float32, False, 1)
+
+
+@gluon.jit
 def _add_step(
     totals: gl.tuple,
     ring: gl.tuple,
-    stage: gl.tensor,
+    step: gl.tensor,
     scale: gl.tensor,
     who: gl.tensor,
     A: gl.constexpr,
     B: gl.constexpr,
 ) -> gl.tuple:
-    a, sums = _part(ring[0], stage, who, 2, A.flipped), ()
+    EARLY: gl.constexpr = A.scaling != "block" or B.square  # else the factors would not fit in registers
+    stage, sums = step % ring[0].shape[0], ()
     for i in gl.static_range(len(totals)):
-        b = _part(ring[1], stage, i, len(totals), B.flipped).permute((1, 0))
+        if i == 0 or A.scaling == "block":  # a second wait does for ptxas what `_fma` does for LLVM
+            mbarrier.wait(ring[2].index(stage), step // ring[0].shape[0] & 1)
+        a = _part(ring[0], stage, who, 2, A.flipped)
+        b = _part(ring[1], stage, i, len(totals), B.flipped)
         if len(totals) == 1:
             sums += (product(a, b, totals[i], True),)
             _release(ring, stage)
         else:
-            EARLY: gl.constexpr = A.kind != "block" or B.spec.square  # else the factors would not fit in registers
             if EARLY:
-                factor = _factor(ring, stage, who, i, totals[i].type.layout) if A.kind == "block" else scale
+                factor = _factor(ring, stage, who, i, totals[i]) if A.scaling == "block" else scale
             part = product(a, b, gl.zeros_like(totals[i]), False)
             if EARLY and i == 1:
                 _release(ring, stage)
-            sums += (gl.fma(part, factor if EARLY else _factor(ring, stage, who, i, part.type.layout), totals[i]),)
+            sums += (_fma(part, factor if EARLY else _factor(ring, stage, who, i, part), totals[i]),)
             if not EARLY and i == 1:
                 _release(ring, stage)
     return sums
@@ -138,9 +148,9 @@ def multiply(
     """A tile's first step needs no third accumulator. Its registers hold the last tile, which is stored meanwhile."""
     PARTS: gl.constexpr = 2 if HOW.promoting else 1
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, 256 // PARTS, 16 if A.kind == "float" else 32]
+        [3, 0], [4, 1], [16, 256 // PARTS, 16 if A.scaling == "float" else 32]
     )
-    LATE: gl.constexpr = boxes.dtype != gl.float32
+    LATE: gl.constexpr = boxes.dtype != gl.float32 and HOW.late
     target, zeros = window.describe(out, boxes), gl.zeros((64, 256 // PARTS), gl.float32, LAYOUT)
     pieces, at, left = _pieces((zeros,) * PARTS, boxes), (0, 0, 64), 0
     step, count, group = 0, 0, 0
@@ -156,22 +166,37 @@ def multiply(
         job = jobs.read(board, count)
         group, top, left, scale = job[0], job[4] + 64 * WHO, job[5], job[6].to(gl.float32, bitcast=True)
         steps, end = jobs.span(job, sizes, A, HOW)[2], sizes.rows if HOW.wgrad else job[2]
-        at = window.place(out, boxes, job[7] if HOW.wgrad else job[1] * out.stride, top, gl.where(group < 0, 0, end))
+        at = window.place(
+            out, boxes, job[7] if HOW.wgrad else job[1] * out.stride, top, gl.where((group < 0) | HOW.nostore, 0, end)
+        )
         if HOW.promoting:
             first, second = warpgroup_mma_wait(0, deps=totals)
-            if A.kind == "block":
-                totals = first * _factor(ring, stage, WHO, 0, LAYOUT), second * _factor(ring, stage, WHO, 1, LAYOUT)
+            if A.scaling == "block":
+                totals = first * _factor(ring, stage, WHO, 0, first), second * _factor(ring, stage, WHO, 1, first)
             _release(ring, stage)
-            if A.kind != "block":
+            if A.scaling != "block":
                 totals = first * scale, second * scale
         else:
             totals = (warpgroup_mma_wait(0, deps=totals),)
             _release(ring, stage)
 
         busy = step + gl.where(top < end, steps, 1)  # past the group's end, a warpgroup only passes the stages on
-        for k in range(step + 1, busy):
-            mbarrier.wait(ring[2].index(k % HOW.stages), k // HOW.stages & 1)
-            totals = _add_step(totals, ring, k % HOW.stages, scale, WHO, A, B)
+        if HOW.deep:
+            total = totals[0]
+            for k in range(step + 1, busy):
+                stage = k % HOW.stages
+                mbarrier.wait(ring[2].index(stage), k // HOW.stages & 1)
+                a = _part(ring[0], stage, WHO, 2, A.flipped)
+                b = _part(ring[1], stage, 0, 1, B.flipped).permute((1, 0))
+                total = warpgroup_mma_wait(1, deps=(warpgroup_mma(a, b, total, is_async=True),))
+                barrier()
+                mbarrier.arrive(ring[3].index((k - 1) % HOW.stages), pred=k > step + 1)
+            totals = (warpgroup_mma_wait(0, deps=(total,)),)
+            barrier()
+            mbarrier.arrive(ring[3].index((busy - 1) % HOW.stages), pred=busy > step + 1)
+        else:
+            for k in range(step + 1, busy):
+                totals = _add_step(totals, ring, k, scale, WHO, A, B)
         for k in range(busy, step + steps):
             mbarrier.wait(ring[2].index(k % HOW.stages), k // HOW.stages & 1)
             _release(ring, k % HOW.stages)
@@ -179,7 +204,7 @@ def multiply(
 
         results = ()
         for i in gl.static_range(PARTS):
-            result = totals[i] * scale if A.kind == "tensor" and not HOW.promoting else totals[i]
+            result = totals[i] * scale if A.scaling == "tensor" and not HOW.promoting else totals[i]
             results += (result if biases[0] is None else _with_bias(result, biases, job, top, left + 128 * i, sizes),)
         pieces = _pieces(results, boxes)
         if not LATE:

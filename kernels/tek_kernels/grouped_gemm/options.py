@@ -45,6 +45,8 @@ class GroupedGemm:
         for name, dtype in (("a", self.a), ("b", self.b), ("dtype", self.dtype)):
             if dtype not in FLOAT_MAX and (name == "dtype" or not isinstance(dtype, QuantSpec)):
                 raise TypeError(f"{name} is {dtype!r}; accepted: {', '.join(FLOAT_MAX)}")
+            if isinstance(dtype, QuantSpec) and not dtype.transposed:
+                raise ValueError(f"{name} is {dtype.label}; accepted: a spec whose column copy is transposed")
         if _family(self.a) != _family(self.b):
             raise ValueError(f"a and b are {_label(self.a)} and {_label(self.b)}; accepted: one type or kind of scale")
         limits = {"groups": (1, MAX_SIDE), "m": (0, MAX_DIM), "n": (0, MAX_SIDE), "k": (0, MAX_SIDE)}

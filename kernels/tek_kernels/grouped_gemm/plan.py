@@ -9,9 +9,7 @@ from tek_kernels.grouped_gemm.arguments import Matrix, Method, Reading, Sizes
 from tek_kernels.grouped_gemm.options import Form, GroupedGemm, operand_arrays
 from tek_kernels.grouped_quantize.layout import STRIPE, capacity
 from tek_kernels.hardware import has_gluon
-from tek_kernels.layout import is_flipped
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
-from tek_kernels.spec import QuantSpec
 
 
 def _members(options: GroupedGemm, name: str) -> tuple[str, ...]:
@@ -39,12 +37,10 @@ def _check(options: GroupedGemm, inputs: Mapping[str, Array]) -> None:
 
 
 def _reading(form: Form, side: str) -> Reading:
-    """Without the options that only affect encoding, so that those share a compiled kernel."""
     if isinstance(form, str):
-        return Reading(None, side == "col")
-    plain = QuantSpec(form.scaling if form.block else "current", form.fmt, form.square and form.scaling == "block")
-    spec = replace(plain, swizzled=form.swizzled, row_scaled=form.row_scaled, scale_max=form.scale_max)
-    return Reading(spec, is_flipped(form, side))
+        return Reading("float", side == "col")
+    scaling, square = form.scaling if form.block else "tensor", form.square and form.scaling == "block"
+    return Reading(scaling, False, form.fmt, form.block, square, form.swizzled, form.row_scaled, form.scale_max)
 
 
 def _strides(name: str, arrays: Mapping[str, Array], stacked: bool, ragged_rows: bool) -> dict[str, int]:
@@ -69,9 +65,9 @@ def _plain(options: GroupedGemm, inputs: Mapping[str, Array], tables: Mapping[st
     strides, readings = _strides("out", arrays, wgrad, False), {}
     for name, (form, side, shape) in options.operands.items():
         reading = readings[name.upper()] = _reading(form, side)
-        by_slot = bool(reading.spec and reading.spec.row_scaled) and side == "row" and len(shape) == 2
+        by_slot = reading.row_scaled and side == "row" and len(shape) == 2
         strides |= _strides(name, arrays, len(shape) == 3, by_slot)
-    depth = options.m if wgrad else strides["a_stride"] * (2 if reading.kind == "nvfp4" else 1)
+    depth = options.m if wgrad else strides["a_stride"] * (2 if reading.scaling == "nvfp4" else 1)
     sizes = dict(zip(Sizes._fields, (options.groups, options.m, rows, cols, depth), strict=True))
 
     # Token counts compile nothing. Nor do the scales' strides, which only Hopper's kernel needs to be multiples.
@@ -83,7 +79,7 @@ def _plain(options: GroupedGemm, inputs: Mapping[str, Array], tables: Mapping[st
     pointers = (*bundles["a"][:4], *bundles["b"][:4], "splits", "bias", "bias_scale", "out_table")
     stripes = options.groups * cdiv(rows, STRIPE) if wgrad else capacity(rows, options.groups + 1) // STRIPE
     step = 128 // ITEMSIZE[options.a] if isinstance(options.a, str) else 128 if options.a.block in (0, 128) else 64
-    fast = options.fast and (reading.kind == "tensor" or options.a == "float32")
+    fast = options.fast and (reading.scaling == "tensor" or options.a == "float32")
     return Launch(
         "tek_kernels.grouped_gemm.kernel:grouped_gemm_kernel",
         grid=stripes * cdiv(cols, 128),
@@ -119,8 +115,8 @@ def why_not_hopper(options: GroupedGemm, arch: int) -> str:
 
 def _on_hopper(options: GroupedGemm, plain: Launch) -> Launch:
     a, b, wgrad = (plain.constants[name] for name in ("A", "B", "WGRAD"))
-    method = Method(wgrad, a.kind != "float" and not plain.constants["FAST"], options.accumulate)
-    runs = [name for name, x in (("a", a), ("b", b)) if x.kind == "block" and not x.spec.square]
+    method = Method(wgrad, a.scaling != "float" and not plain.constants["FAST"], options.accumulate)
+    runs = [name for name, x in (("a", a), ("b", b)) if x.scaling == "block" and not x.square]
     if "b" in runs:  # 256 more scales for each stage
         method = replace(method, stages=3)
     return replace(

@@ -6,7 +6,6 @@ from tek_kernels.arrays import Arrays, Tensor
 from tek_kernels.grouped_gemm.options import GroupedGemm
 from tek_kernels.grouped_quantize import GROUPED_DEQUANTIZE, GroupedDequantize
 from tek_kernels.grouped_quantize.layout import STRIPE, bounds
-from tek_kernels.layout import is_flipped
 
 
 def _whole(xp: Arrays, options: GroupedGemm, inputs: Mapping[str, Tensor], name: str) -> Tensor:
@@ -25,7 +24,7 @@ def _values(xp: Arrays, options: GroupedGemm, inputs: Mapping[str, Tensor], name
     if len(shape) == 2:  # the copy's padding must not let the last group grow
         parts["splits"] = bounds(xp, inputs["splits"], options.m).sizes
     values = GROUPED_DEQUANTIZE.reference(xp, GroupedDequantize(form, "float32", side), **parts)["values"]
-    values = xp.swapaxes(values, -1, -2) if side == "col" and not is_flipped(form, side) else values
+    values = xp.swapaxes(values, -1, -2) if side == "col" else values
     return values[..., : None if options.form == "wgrad" else shape[-2], : shape[-1]]
 
 

@@ -23,5 +23,5 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def product(a: gl.tensor, b: gl.tensor, total: gl.tensor, add: gl.tensor) -> gl.tensor:
-    """While one warpgroup waits here, the other keeps the tensor cores busy."""
-    return warpgroup_mma_wait(0, deps=(warpgroup_mma(a, b, total, use_acc=add, is_async=True),))
+    """A·Bᵀ. While one warpgroup waits here, the other keeps the tensor cores busy."""
+    return warpgroup_mma_wait(0, deps=(warpgroup_mma(a, b.permute((1, 0)), total, use_acc=add, is_async=True),))

@@ -39,6 +39,8 @@ def why_no_launch(plan: Plan, arch: int) -> str:
     """Why XLA cannot launch this plan's kernels; empty if it can."""
     if reason := why_no_kernels(arch):
         return reason
+    if plan.tables:
+        return "XLA does not tell a program its arrays' addresses, so it cannot fill a table of them"
     plugin = getattr(gpu_triton, "_cuda_triton", None)
     if TARGET not in getattr(plugin, "registrations", dict)():
         return f"the CUDA plugin of JAX {jax.__version__} is missing or has no {TARGET}"

@@ -80,7 +80,7 @@ class Problem:
         shapes = {"bias": (options.groups, options.shape[-1]), "bias_scale": (self.m,), "out": options.shape}
         for name, shape in shapes.items():
             if name in self.extras or (name == "out" and options.accumulate):
-                drawn[name] = NUMPY.astype(1000 * rng.standard_normal(shape), self.dtype)
+                drawn[name] = NUMPY.astype((1000 if len(shape) > 1 else 1) * rng.standard_normal(shape), self.dtype)
         return drawn
 
     def _copy(self, spec: QuantSpec, side: str, x: np.ndarray, splits: np.ndarray) -> Arrays:
