@@ -1,4 +1,4 @@
-"""A differentiable quantized contraction over any dimensions, plus a bias."""
+"""A differentiable quantized contraction over any dimensions, plus a bias; and its ragged form."""
 
 import functools
 import numbers
@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tek.jax import chain, custom
+from tek.jax import chain, custom, grouped, manual
+from tek.jax.checks import integers, shaped
 from tek.jax.cpp_extensions import CollectiveOpSet, noop_collective_op_set
 from tek.jax.linear import Layer, dtypes_of, fold, sharing
 from tek.jax.placement import on_any_mesh, product_spec, spec_of
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.reuse import for_one_use
 from tek.jax.quantize.tensor import LogicalAxes
-from tek.jax.sharding import with_sharding_constraint_by_logical_axes
+from tek.jax.sharding import axis_names, with_sharding_constraint_by_logical_axes
 from tek_kernels.formats import FLOAT_MAX
 
 Dims = tuple[int, ...]
@@ -141,3 +142,80 @@ def dense(
     rows, cols = (_pick(spec_of(a), _others(axes, a.ndim)) for a, axes in zip((x, kernel), summed, strict=True))
     y = on_any_mesh(function, product_spec(rows, cols, gathering=True), x, kernel, bias, quantizer_set)
     return with_sharding_constraint_by_logical_axes(y, output_axes)
+
+
+def grouped_quantizers(quantizers: QuantizerSet, groups: int) -> QuantizerSet:
+    """`checked_quantizers` for that many groups. Only a quantizer with state must have been made for them."""
+    for role in ("x", "kernel", "dgrad"):
+        if isinstance(member := getattr(quantizers, role, None), DelayedScaleQuantizer) and member.n_groups != groups:
+            raise ValueError(
+                f"the {role} quantizer's n_groups is {member.n_groups}; accepted: {groups}, one for each group"
+            )
+    return checked_quantizers(quantizers)
+
+
+def _precision(precision: Any) -> lax.Precision | None:
+    """None where JAX's default decides."""
+    try:
+        found = lax.Precision(precision)
+    except ValueError:
+        raise ValueError(f"precision is {precision!r}; accepted: a jax.lax.Precision, its name, or None") from None
+    return None if found == lax.Precision.DEFAULT else found
+
+
+def _whole_kernel(kernel: jax.Array, fsdp: Any) -> jax.Array:
+    """The gather's own gradient scatters the kernel's."""
+    if not isinstance(fsdp, Sequence) or len(fsdp) != 2:
+        raise ValueError(f"kernel_fsdp_info is {fsdp!r}; accepted: (a mesh axis or None, an axis of the kernel)")
+    if not (axes := axis_names(fsdp[0])):
+        return kernel
+    if not set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        raise ValueError(f"kernel_fsdp_info is {fsdp!r}; accepted: None, or an axis of an enclosing shard_map")
+    return lax.all_gather(kernel, axes, axis=normalize_axes("kernel_fsdp_info[1]", fsdp[1], 3)[0], tiled=True)
+
+
+def grouped_dense(
+    x: jax.Array,
+    kernel: jax.Array,
+    group_sizes: jax.Array,
+    contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (1,)),
+    bias: jax.Array | None = None,
+    precision: Any = lax.Precision.DEFAULT,
+    preferred_element_type: Any = None,
+    group_offset: jax.Array | None = None,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+    kernel_fsdp_info: tuple[str | None, int] = (None, -1),
+) -> jax.Array:
+    """Multiply each of G consecutive groups of the rows of x[M, K] by its own kernel[G, K, N], and add bias[G, N].
+
+    With `contracting_dims` ((1,), (2,)), the kernel is [G, N, K]. Rows past the last group are zeros. With
+    `group_offset`, the kernel holds the groups from that one on, and the others' rows are zeros. Inside `shard_map`,
+    `kernel_fsdp_info` names a mesh axis and the kernel's dimension that it divides.
+    """
+    x = shaped("x", x, "rows", "features")
+    kernel = _whole_kernel(shaped("kernel", kernel, "groups", "features", "features"), kernel_fsdp_info)
+    (x_axes, summed), groups = _summed_axes(x, kernel, contracting_dims), len(kernel)
+    if x_axes != (1,) or summed == (0,):
+        raise ValueError(f"contracting_dims is {contracting_dims!r}; accepted: ((1,), (1,)) or ((1,), (2,))")
+    bias = None if bias is None else shaped("bias", bias, groups, kernel.shape[3 - summed[0]])
+    sizes = integers("group_sizes", group_sizes, groups if group_offset is None else "groups")
+    offset = None if group_offset is None else integers("group_offset", jnp.ravel(jnp.asarray(group_offset)), 1)
+    check_floats(x=x, kernel=kernel, bias=bias)
+    if preferred_element_type is not None and jnp.dtype(preferred_element_type).name not in FLOAT_MAX:
+        raise TypeError(f"preferred_element_type is {preferred_element_type!r}; accepted: {', '.join(FLOAT_MAX)}")
+    # Shards that differ in both their kernels and their sizes hold different experts.
+    apart = (manual.varying(kernel) & manual.varying(sizes, offset)) - set(axis_names(kernel_fsdp_info[0]))
+    options = apart, summed == (2,), preferred_element_type, _precision(precision)
+
+    def multiply(x: jax.Array, kernel: jax.Array, bias: Any, sizes: jax.Array, offset: Any, q: QuantizerSet) -> Any:
+        if offset is not None:
+            start = jnp.where(jnp.arange(len(sizes)) < offset, jnp.maximum(sizes, 0), 0).sum()
+            sizes = sizes.at[offset + jnp.arange(groups)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            sizes = jnp.diff(jnp.minimum(start + jnp.cumsum(jnp.maximum(sizes, 0)), len(x)), prepend=start[None])
+            x = jnp.roll(x, -start, 0)
+        layer = grouped.layer_of(x, kernel, bias, sizes, q, *options)
+        y = grouped.apply(grouped.Chain(layer), {"x": x, "kernel": kernel, "bias": bias}, sizes, (q,))
+        return y if offset is None else jnp.roll(y, start, 0)
+
+    spec = product_spec(_pick(spec_of(x), (0,)), _pick(spec_of(kernel), (3 - summed[0],)))
+    return on_any_mesh(multiply, spec, x, kernel, bias, sizes, offset, grouped_quantizers(quantizer_set, groups))

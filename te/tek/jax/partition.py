@@ -31,7 +31,7 @@ Run = Callable[[Op, Any, Results, Share | None], Results]
 #: For each divided factor, its mesh axes.
 Division = dict[str, tuple[str, ...]]
 
-_SUMS = ("dbias", "dgamma", "dbeta")
+_SUMS = ("dbias", "dgamma", "dbeta", "dweights", "loss")
 
 
 def results_of(plan: Plan) -> dict[str, Array]:

@@ -12,11 +12,16 @@ from typing import Any
 from tek_kernels.activation import ACTIVATION
 from tek_kernels.dequantize import DEQUANTIZE
 from tek_kernels.gated_gemm import GATED_GEMM
+from tek_kernels.grouped_gemm import GROUPED_GEMM
+from tek_kernels.grouped_quantize import GROUPED_AMAX, GROUPED_QUANTIZE
+from tek_kernels.grouped_quantize.layout import stacked_arrays
 from tek_kernels.layout import is_flipped
 from tek_kernels.norm import NORM, NORM_GRADIENT
+from tek_kernels.permute import PERMUTE, UNPERMUTE
 from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import AMAX, QUANTIZE, Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT
+from tek_kernels.router import BALANCE, ROUTER, ROUTER_GRADIENT
 from tek_kernels.softmax import SOFTMAX
 from tek_kernels.spec import QuantSpec
 
@@ -37,6 +42,7 @@ class Rule:
     sizes: Mapping[str, int]  # of the factors, in elements of the matrix
     spec: QuantSpec | None = None  # if the op makes or reads quantized copies
     matrix: tuple[str, ...] = ()  # the factors of their rows and of their columns
+    grain: int = 1  # a shard's part of each factor in `sizes` is a multiple of this
 
     def flat(self, name: str, shape: Shape) -> Shape:
         """The shape that the plan sees."""
@@ -156,6 +162,44 @@ def _softmax(options: Any, shapes: Shapes, lead: int) -> Rule:
     return Rule(dims, dict(zip(rows, shapes["x"], strict=False)))
 
 
+def _router(options: Any, shapes: Shapes, lead: int) -> Rule:
+    rows, _, sizes = _named(shapes.get("logits", shapes.get("probs", ()))[:-1], lead)
+    return Rule(dict.fromkeys(("logits", "grad", "probs", "routing_map", "indices", "dlogits"), (rows, ".")), sizes)
+
+
+def _move(options: Any, shapes: Shapes, lead: int) -> Rule:
+    """Any token may go to any row, so only the hidden dimension divides."""
+    return Rule(dict.fromkeys(("x", "rows", "out"), (".", "z")), {})
+
+
+def _stacked_cast(options: Any, shapes: Shapes, lead: int) -> Rule:
+    """Stacked matrices are cast apart. Which shard would hold a ragged group is known only on the device."""
+    if "splits" in shapes or options.spec.row_scaled or options.spec.stochastic:
+        return Rule({}, {})
+    ranks = {"scale": 1, "amax": 1, "amax_t": 1, "dbias": 2} | {name: len(shape) for name, shape in shapes.items()}
+    for side in options.sides:
+        arrays = stacked_arrays(options.spec, 1, 1, 1, side)
+        ranks |= {f"{side}_{name}": len(array.shape) for name, array in arrays.items()}
+    return Rule({name: ("g", *"." * (ranks[name] - 1)) for name in ("x", *ranks)}, {})
+
+
+def _grouped_gemm(options: Any, shapes: Shapes, lead: int) -> Rule:
+    """The features of the result divide, in whole tiles. What is summed over is gathered."""
+    free = {"forward": ".n", "dgrad": ".k", "wgrad": "nk"}[options.form]
+    dims: Dims = {}
+    for (name, (form, side, shape)), factor in zip(options.operands.items(), free, strict=True):
+        stack = "." * (len(shape) - 2)
+        if isinstance(form, str):
+            dims[f"{name}_data"] = (*stack, *(factor + ".")[:: 1 if side == "row" else -1])
+        elif form.row_scaled:
+            return Rule({}, {})
+        else:
+            own = _copy(form, (factor, "."), False)
+            dims |= {f"{name}_{part}": (*stack, *own[part]) for part in ("data", "scale")[: 1 + bool(form.block)]}
+    dims |= {"out": (".", *free) if options.form == "wgrad" else tuple(free), "bias": (".", free[1])}
+    return Rule(dims, {"n": options.n, "k": options.k}, grain=1 if isinstance(options.a, str) else 128)
+
+
 _RULES: dict[str, Callable[[Any, Shapes, int], Rule]] = {
     op.name: rule
     for rule, ops in {
@@ -166,6 +210,10 @@ _RULES: dict[str, Callable[[Any, Shapes, int], Rule]] = {
         _activation: (ACTIVATION,),
         _gated_gemm: (GATED_GEMM,),
         _rope: (ROPE_SPLIT, ROPE_MERGE, ROPE_MERGE_CAST),
+        _router: (ROUTER, ROUTER_GRADIENT, BALANCE),
+        _move: (PERMUTE, UNPERMUTE),
+        _stacked_cast: (GROUPED_AMAX, GROUPED_QUANTIZE),
+        _grouped_gemm: (GROUPED_GEMM,),
     }.items()
     for op in ops
 }
@@ -187,6 +235,9 @@ def units(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, int]:
             shape = [rule.sizes[factor] for factor in dim]
             blocks = shape[-1] // (rule.spec.block or 1) if is_whole(shape, rule.spec) else 1
             found[dim[-1]] = math.gcd(found.get(dim[-1], 0), blocks)
+    for factor in found.keys() & rule.sizes.keys() if rule.grain > 1 else ():
+        tiles, left = divmod(rule.sizes[factor], rule.grain)
+        found[factor] = 1 if left else math.gcd(found[factor], tiles)
     return {factor: count for factor, count in found.items() if factor.islower() and count > 1}
 
 
@@ -195,6 +246,8 @@ def on_shard(op: Op, options: Any, counts: Mapping[str, int]) -> Any:
     if op in (ROPE_SPLIT, ROPE_MERGE):
         parts = counts.get("z", 1)
         return replace(options, heads=options.heads // parts, groups=options.groups // parts)
+    if op is GROUPED_GEMM:
+        return replace(options, n=options.n // counts.get("n", 1), k=options.k // counts.get("k", 1))
     if op is ROPE_MERGE_CAST:
         options = replace(options, rope=on_shard(ROPE_MERGE, options.rope, counts))
     if hasattr(options, "output"):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from tek.common.recipe import Recipe
-from tek.jax.dense import dense, normalize_axes
+from tek.jax.dense import dense, grouped_dense, normalize_axes
 from tek.jax.flax import checks
 from tek.jax.flax.base import DEFAULT_KERNEL_INIT, Projection, TransformerEngineBase, projection
 from tek.jax.flax.normed import LayerNorm, LayerNormDenseGeneral, LayerNormMLP
@@ -21,6 +21,7 @@ __all__ = [
     "LayerNormMLP",
     "TransformerEngineBase",
     "make_dot_general_cls",
+    "make_grouped_dense_cls",
     "wrap_function_in_te_state_module",
 ]
 
@@ -121,3 +122,31 @@ def make_dot_general_cls(quantization_recipe: Recipe | None) -> type[Transformer
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
     return wrap_function_in_te_state_module(dot_general, quantization_recipe, "dot_general")
+
+
+def make_grouped_dense_cls(
+    quantization_recipe: Recipe | None, quantization_checkpoint_name: str | None = None
+) -> type[TransformerEngineBase]:
+    """A class whose instances are called as `jax.lax.ragged_dot` is. Inside a module, so may the class itself be."""
+
+    def ragged_dot(
+        generate_quantizer_set: Callable[..., QuantizerSet],
+        lhs: jax.Array,
+        rhs: jax.Array,
+        group_sizes: jax.Array,
+        precision: Any = None,
+        preferred_element_type: Any = None,
+        group_offset: jax.Array | None = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        quantizers = generate_quantizer_set(n_groups=len(checks.floats("rhs", rhs, 3)))
+        arguments = precision, preferred_element_type, group_offset, quantizers
+        y = grouped_dense(lhs, rhs, group_sizes, ((1,), (1,)), None, *arguments)
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return cls()(*args, **kwargs) if args else object.__new__(cls)
+
+    cls: Any = wrap_function_in_te_state_module(ragged_dot, quantization_recipe, None, quantization_checkpoint_name)
+    cls.__new__ = staticmethod(new)
+    return cls

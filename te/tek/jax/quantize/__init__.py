@@ -1,6 +1,7 @@
 """Quantizers and quantized tensors, as pytrees."""
 
 from tek.jax.quantize.factory import QuantizerFactory
+from tek.jax.quantize.grouped import GroupedScaledTensor1x
 from tek.jax.quantize.helper import (
     NVTE_FP8_COLLECTION_NAME,
     autocast,
@@ -18,6 +19,7 @@ from tek.jax.quantize.tensor import NoScaleTensor, ScaledTensor, ScaledTensor1x,
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
+    "GroupedScaledTensor1x",
     "NoScaleTensor",
     "QuantizeLayout",
     "Quantizer",

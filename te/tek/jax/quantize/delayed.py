@@ -1,5 +1,6 @@
 """Advance one tensor's delayed-scaling state."""
 
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +20,8 @@ from tek_kernels.spec import QuantSpec
 def _observe(history: jax.Array, amax: jax.Array) -> jax.Array:
     """The history with `amax` merged into its first entry: elementwise, which is one launch, and keeping any NaN."""
     old, new = (JAX.bitcast(x, "int32") & 0x7FFFFFFF for x in (history, amax))
-    return JAX.bitcast(jnp.maximum(old, jnp.pad(new, (0, len(old) - 1))), "float32")
+    first = jnp.pad(new[:, None], ((0, 0), (0, old.shape[-1] - 1))).reshape(old.shape)
+    return JAX.bitcast(jnp.maximum(old, first), "float32")
 
 
 @_observe.def_vmap
@@ -27,7 +29,7 @@ def _observe_batch(size: int, batched: list[bool], history: jax.Array, amax: jax
     """A state that the batch shares sees the largest amax. One next state for each element would be summed."""
     if not batched[0]:
         return _observe(history, JAX.amax(amax, (0,))[0]), False
-    amax = jnp.broadcast_to(amax, (size, 1))
+    amax = jnp.broadcast_to(amax, (size, amax.shape[-1]))
     return jax.lax.map(lambda pair: _observe(*pair), (history, amax)), True
 
 
@@ -53,10 +55,15 @@ def _by_callables(
 def advance(
     spec: QuantSpec, rule: DelayedRule, recipe: Recipe | None, scale: jax.Array, history: jax.Array, amax: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The scale and history after a step whose largest magnitude was `amax`. Shards that share them agree on it."""
+    """The scale and history after a step whose largest magnitude was `amax`. Shards that share them agree on it.
+
+    G groups have G scales and amaxes, and a history [G, L].
+    """
     history = _observe(history, manual.largest(amax, manual.varying(amax) - manual.varying(history)))
     if rule.amax_algo or rule.scale_algo:
-        return _by_callables(spec, rule, recipe, scale, history)
-    slots = jnp.array(slot_table([(0, 1)]), jnp.int32)
-    state = run(DELAYED_UPDATE, rule.update(spec, roll_idle=True), slots=slots, scale=scale, history=history)
-    return state["scale"], state["history"]
+        one = functools.partial(_by_callables, spec, rule, recipe)
+        after, history = jax.vmap(one)(scale[:, None], history) if history.ndim == 2 else one(scale, history)
+        return after.reshape(scale.shape), history
+    slots = jnp.array(slot_table((group, 1) for group in range(len(scale))), jnp.int32)
+    state = run(DELAYED_UPDATE, rule.update(spec, roll_idle=True), slots=slots, scale=scale, history=history.ravel())
+    return state["scale"], state["history"].reshape(history.shape)

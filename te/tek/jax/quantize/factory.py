@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tek.common import scheme
 from tek.common.recipe import CustomRecipe, DelayedScaling, Recipe
 from tek.common.roles import DelayedScalingRequest, QuantizerRole
+from tek.jax import checks
 from tek.jax.quantize.helper import get_global_quantize_recipe
 from tek.jax.quantize.misc import QuantizeLayout
 from tek.jax.quantize.quantizer import (
@@ -31,7 +32,7 @@ _KEYWORDS = {
 
 def _several(name: str, count: int, n_groups: int | None, make: Any) -> Any:
     if n_groups is not None:
-        raise NotImplementedError(f"n_groups is {n_groups}; accepted: None, since tek.jax has no grouped quantizers")
+        checks.count("n_groups", n_groups)
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"{name} is {count!r}; accepted: a positive integer")
     return make() if count == 1 else tuple(make() for _ in range(count))
@@ -54,7 +55,8 @@ def _quantizer(mode: Any, q_dtype: Any, q_layout: Any, checkpoint_name: str | No
     if mode is ScalingMode.DELAYED_TENSOR_SCALING:
         if "settings" not in options:
             given = {name: options.pop(name) for name in _RECIPE_FIELDS if name in options}
-            length = jnp.size(options["amax_history"]) if "amax_history" in options else DelayedScaling.amax_history_len
+            history = options.get("amax_history")
+            length = DelayedScaling.amax_history_len if history is None else jnp.atleast_1d(history).shape[-1]
             options["settings"] = scheme.settings(DelayedScaling(amax_history_len=length, **given))
         return DelayedScaleQuantizer(*arguments, **options)
     hadamard = bool(options.pop("use_rht", False))
@@ -117,7 +119,7 @@ class QuantizerFactory:
         checkpoint_name: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        """A quantizer of a mode, or None for `NO_SCALING`.
+        """A quantizer of a mode, or None for `NO_SCALING`. With `n_groups`, it scales each group alone.
 
         Keywords: `data_layout` and `spec`; for delayed scaling `scale`, `amax_history`, `margin` and
         `amax_compute_algo`; for NVFP4 `use_rht`, and `stochastic_rounding_rng_state`, which turns that rounding on.
@@ -125,7 +127,7 @@ class QuantizerFactory:
         _check_keywords(scaling_mode, kwargs)
 
         def make() -> Quantizer | None:
-            return _quantizer(scaling_mode, q_dtype, q_layout, checkpoint_name, **kwargs)
+            return _quantizer(scaling_mode, q_dtype, q_layout, checkpoint_name, n_groups=n_groups, **kwargs)
 
         return _several("n_quantizers", n_quantizers, n_groups, make)
 
@@ -155,7 +157,9 @@ class QuantizerFactory:
             forward = {name: value for name, value in kwargs.items() if name != "stochastic_rounding_rng_state"}
             weight = {name: value for name, value in forward.items() if name != "use_rht"}
             roles = (fwd_dtype, forward), (fwd_dtype, weight), (bwd_dtype, kwargs)
-            x, kernel, dgrad = (_quantizer(scaling_mode, t, layout, checkpoint_name, **given) for t, given in roles)
+            x, kernel, dgrad = (
+                _quantizer(scaling_mode, t, layout, checkpoint_name, n_groups=n_groups, **given) for t, given in roles
+            )
             return QuantizerSet(x, kernel, dgrad)
 
         def by_recipe() -> QuantizerSet:
@@ -168,7 +172,9 @@ class QuantizerFactory:
                 )
             recipe = get_global_quantize_recipe() if fp8_recipe is None else fp8_recipe
             if isinstance(recipe, CustomRecipe):
-                return _custom_set(recipe, layer, layout, checkpoint_name, key)
-            return noop_quantizer_set if recipe is None else _set_of_recipe(recipe, layout, checkpoint_name, key)
+                return _custom_set(recipe, layer, layout, checkpoint_name, key).grouped(n_groups)
+            if recipe is None:
+                return noop_quantizer_set
+            return _set_of_recipe(recipe, layout, checkpoint_name, key).grouped(n_groups)
 
         return _several("n_quantizer_sets", n_quantizer_sets, n_groups, by_recipe if scaling_mode is None else by_mode)

@@ -15,13 +15,16 @@ from tek.common import scheme
 from tek.common.recipe import DelayedScaling
 from tek.jax import manual
 from tek.jax.arrays import JAX
+from tek.jax.checks import count, integers
 from tek.jax.gemm import copy_of
 from tek.jax.quantize.delayed import advance
+from tek.jax.quantize.grouped import GroupedScaledTensor1x, grouped_tensor
 from tek.jax.quantize.misc import QuantizeLayout
 from tek.jax.quantize.scaling_modes import ScalingMode, Shape, scale_shapes, split_shape
 from tek.jax.quantize.tensor import NoScaleTensor, ScaledTensor1x, ScaledTensor2x, View, static
 from tek.jax.runner import Results, run_on_tokens
 from tek_kernels.formats import FLOAT_MAX, FORMATS
+from tek_kernels.grouped_quantize import GROUPED_AMAX, GROUPED_QUANTIZE
 from tek_kernels.plan import Op
 from tek_kernels.quantize import AMAX, QUANTIZE, Output, Quantize
 from tek_kernels.spec import QuantSpec
@@ -72,6 +75,7 @@ class Quantizer:
     """Casts by a mode with no scaling state. `spec` carries the options that the mode does not name.
 
     `data_layout` has a letter for each copy. The row copy's is "N"; the column copy's is "T" if it is transposed.
+    With `n_groups`, it casts that many groups at once, each as a tensor of its own.
     """
 
     q_dtype: Any = static()
@@ -82,6 +86,7 @@ class Quantizer:
     _: KW_ONLY
     spec: QuantSpec = static(default=None)
     stochastic_rounding_rng_state: jax.Array | None = None
+    n_groups: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         mode = self.scaling_mode
@@ -98,6 +103,8 @@ class Quantizer:
             raise TypeError(f"q_layout is {self.q_layout!r}; accepted: a QuantizeLayout")
         if self.data_layout not in ("NN", "NT"):
             raise ValueError(f"data_layout is {self.data_layout!r}; accepted: 'NN', 'NT'")
+        if self.n_groups is not None:
+            self.n_groups = count("n_groups", self.n_groups)
         fmt = next(name for name, element in FORMATS.items() if element.dtype == jnp.dtype(self.q_dtype).name)
         self.spec = self.spec or replace(mode.spec, fmt=fmt)
         if (ScalingMode.of(self.spec), self.spec.fmt) != (mode, fmt) or self.spec.swizzled or not self.spec.transposed:
@@ -109,21 +116,32 @@ class Quantizer:
             self.spec = replace(self.spec, stochastic=True)
 
     def _cast(
-        self, x: jax.Array | Source, lead: int, options: Quantize, axes: Sequence[str] = (), plain: bool = False
+        self,
+        x: jax.Array | Source,
+        lead: int,
+        options: Quantize,
+        axes: Sequence[str] = (),
+        plain: bool = False,
+        groups: Results | None = None,
     ) -> Results:
         """The results of `QUANTIZE` for a matrix, or of the op that computes it, changing no state.
 
-        The matrix's rows are `lead` dimensions. The shards along `axes` share their amax.
+        The matrix's rows are `lead` dimensions. The shards along `axes` share their amax. `groups` holds the
+        `splits` of a ragged matrix, and is empty for stacked ones.
         """
         spec, seed, inputs = self.spec, self.stochastic_rounding_rng_state, self._state_inputs()
         axes, results = () if spec.row_scaled else axes, Results()
-        if spec.stochastic and seed is None:  # one fixed key would round each element the same way at every step
+        measure, cast = (AMAX, QUANTIZE) if groups is None else (GROUPED_AMAX, GROUPED_QUANTIZE)
+        unseeded = spec.stochastic and seed is None
+        if unseeded or (groups is not None and spec.measured and axes):
             if isinstance(x, Source):
                 results = run_on_tokens(x.op, x.options(Output()), lead, x.inputs)
                 x = results["out"]
-            amaxes = run_on_tokens(AMAX, options, lead, {"x": x})
+            amaxes = run_on_tokens(measure, options, lead, {"x": x, **(groups or {})})
             inputs |= {name: manual.largest(amax, axes) for name, amax in amaxes.items()}
-            seed = JAX.bitcast(jnp.concatenate([inputs["amax"], inputs.get("amax_t", inputs["amax"])]), "int32")
+        if unseeded:  # one fixed key would round each element the same way at every step
+            words = JAX.bitcast(jnp.stack([inputs["amax"], inputs.get("amax_t", inputs["amax"])]), "int32")
+            seed = words.sum(1, jnp.int32)
         varying = manual.varying(x.inputs if isinstance(x, Source) else x)
         if spec.stochastic and seed is not None:
             inputs["seed"] = seed + lax.axis_index(tuple(sorted(varying))) if varying else seed
@@ -132,16 +150,16 @@ class Quantizer:
             output = Output(replace(options, dbias=""), plain, options.dbias)
             results |= run_on_tokens(x.op, x.options(output), lead, x.inputs | inputs, shared)
         else:
-            results |= run_on_tokens(QUANTIZE, options, lead, {"x": x} | inputs, shared)
+            results |= run_on_tokens(cast, options, lead, {"x": x, **(groups or {})} | inputs, shared)
         if "amax" in results:  # along axes that types track, `advance` shares it, and only if the state is shared
             results["amax"] = manual.largest(results["amax"], set(axes) - varying)
         return results
 
     def _copies(
-        self, x: Any, lead: int, sides: Sequence[str], axes: Sequence[str], dbias: str = "", plain: bool = False
+        self, x: Any, lead: int, sides: Sequence[str], axes: Sequence[str], dbias: str = "", **options: Any
     ) -> Results:
         """`_cast` for a layer, under the name that `jax.checkpoint` policies know its results by."""
-        results = self._cast(x, lead, Quantize(self.spec, "row" in sides, "col" in sides, dbias), axes, plain)
+        results = self._cast(x, lead, Quantize(self.spec, "row" in sides, "col" in sides, dbias), axes, **options)
         return results if self.checkpoint_name is None else checkpoint_name(results, self.checkpoint_name)
 
     def _state_inputs(self) -> Results:
@@ -158,11 +176,16 @@ class Quantizer:
         dq_dtype: Any = None,
         flatten_axis: int = -1,
         **kwargs: Any,
-    ) -> ScaledTensor1x | ScaledTensor2x:
-        """Cast x, seen as a matrix whose columns start at `flatten_axis`, then `update` with its amax."""
+    ) -> Any:
+        """Cast x, seen as a matrix whose columns start at `flatten_axis`, then `update` with its amax.
+
+        A grouped quantizer takes x[M, K] and the keyword `group_sizes`, or x[G, N, K].
+        """
+        sizes = kwargs.pop("group_sizes", None) if self.n_groups else None
         if kwargs:
             raise TypeError(
-                f"quantize got {', '.join(kwargs)}; accepted: is_rowwise, is_colwise, dq_dtype, flatten_axis"
+                f"quantize got {', '.join(kwargs)}; accepted: is_rowwise, is_colwise, dq_dtype, flatten_axis, "
+                "and with n_groups group_sizes"
             )
         x = jnp.asarray(x.data if isinstance(x, NoScaleTensor) else x)
         row = self.q_layout.has_rowwise if is_rowwise is None else bool(is_rowwise)
@@ -173,15 +196,40 @@ class Quantizer:
         if dq_dtype is not None and dtype.name not in FLOAT_MAX:
             raise TypeError(f"dq_dtype is {dtype.name}; accepted: {', '.join(FLOAT_MAX)}")
         rows, cols = split_shape(x.shape, flatten_axis)
-        results = self._cast(x.reshape(math.prod(rows), math.prod(cols)), 1, Quantize(self.spec, row, col))
+        made: list[Any]
+        if self.n_groups:
+            made, amax = self._grouped(x, cols, sizes, Quantize(self.spec, row, col), dtype)
+        else:
+            made, amax = self._single(x, rows, cols, Quantize(self.spec, row, col), dtype)
+        self.update(amax)
+        return made[0] if len(made) == 1 else ScaledTensor2x(*made)
+
+    def _single(
+        self, x: jax.Array, rows: Shape, cols: Shape, options: Quantize, dtype: Any
+    ) -> tuple[list[ScaledTensor1x], Any]:
+        results = self._cast(x.reshape(math.prod(rows), math.prod(cols)), 1, options)
         amax = results.get("amax")
         views = {
             "row": View(self.spec, rows, cols, colwise=False, flipped=False),
             "col": View(self.spec, cols, rows or (1,), colwise=True, flipped=self.data_layout == "NN"),
         }
-        made = [view.tensor(copy, amax, dtype) for side, view in views.items() if (copy := copy_of(results, side))]
-        self.update(amax)
-        return made[0] if len(made) == 1 else ScaledTensor2x(*made)
+        return [views[side].tensor(copy_of(results, side), amax, dtype) for side in options.sides], amax
+
+    def _grouped(
+        self, x: jax.Array, cols: Shape, sizes: Any, options: Quantize, dtype: Any
+    ) -> tuple[list[GroupedScaledTensor1x], Any]:
+        stacked = sizes is None
+        if len(cols) != 1 or x.ndim != 2 + stacked or (stacked and len(x) != self.n_groups):
+            raise ValueError(
+                f"x has shape {x.shape}; accepted: [{self.n_groups}, rows, columns], or [rows, columns] with "
+                "group_sizes, and in both the last flatten_axis"
+            )
+        sizes = None if stacked else integers("group_sizes", sizes, self.n_groups)
+        results = self._cast(x, 0, options, groups={} if stacked else {"splits": sizes})
+        made = [
+            grouped_tensor(self.spec, side, copy_of(results, side), x.shape, sizes, dtype) for side in options.sides
+        ]
+        return made, results.get("amax")
 
     def get_data_layout(self) -> str:
         """The letters of the copies in `q_layout`."""
@@ -191,6 +239,8 @@ class Quantizer:
         self, data_shape: Sequence[int], is_padded: bool = True, flatten_axis: int = -1, **kwargs: Any
     ) -> tuple[Shape, Shape]:
         """The shapes of the scales of both copies, as `data_layout` orients them."""
+        if self.n_groups:
+            return self.scaling_mode.get_grouped_scale_shape_2x(data_shape, self.n_groups, is_padded, flatten_axis)
         return scale_shapes(self.scaling_mode, self.data_layout[1], data_shape, is_padded, flatten_axis, **kwargs)
 
     def get_scale_dtype(self) -> Any:
@@ -200,7 +250,10 @@ class Quantizer:
 @_pytree
 @dataclass(eq=False, kw_only=True)
 class DelayedScaleQuantizer(Quantizer):
-    """Casts with a scale that earlier steps chose. `settings` is `tek.common.scheme.settings` of its recipe."""
+    """Casts with a scale that earlier steps chose. `settings` is `tek.common.scheme.settings` of its recipe.
+
+    With `n_groups`, `scale` is [G] and `amax_history` [G, L]. One group's state is given to all.
+    """
 
     scale: jax.Array = field(default_factory=lambda: jnp.ones(1, jnp.float32))
     amax_history: jax.Array = field(default_factory=lambda: jnp.zeros(1024, jnp.float32))
@@ -208,14 +261,21 @@ class DelayedScaleQuantizer(Quantizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.scale, self.amax_history = (jnp.asarray(x, jnp.float32) for x in (self.scale, self.amax_history))
-        if self.scale.shape != (1,):
-            raise ValueError(f"scale has shape {self.scale.shape}; accepted: (1,)")
-        if self.amax_history.shape != (self._rule.length,):
+        self.scale, self.amax_history = (  # `reuse` knows a state by its tracer, which `asarray` may copy
+            x if isinstance(x, jax.core.Tracer) and x.dtype == jnp.float32 else jnp.asarray(x, jnp.float32)
+            for x in (self.scale, self.amax_history)
+        )
+        groups, length = (self.n_groups,) if self.n_groups else (), self._rule.length
+        if self.scale.shape not in ((1,), groups or (1,)):
+            raise ValueError(f"scale has shape {self.scale.shape}; accepted: {groups or (1,)}")
+        if self.amax_history.shape not in ((length,), (*groups, length)):
             raise ValueError(
                 f"amax_history has shape {self.amax_history.shape}; "
-                f"accepted: ({self._rule.length},), the recipe's amax_history_len"
+                f"accepted: {(*groups, length)}, the recipe's amax_history_len"
             )
+        if groups:
+            self.scale = jnp.broadcast_to(self.scale, groups)
+            self.amax_history = jnp.broadcast_to(self.amax_history, (*groups, length))
 
     @property
     def _rule(self) -> scheme.DelayedRule:
@@ -229,17 +289,18 @@ class DelayedScaleQuantizer(Quantizer):
         return jnp.where(self.scale == 0, 1.0, self.scale)
 
     def _state_inputs(self) -> Results:
-        return {"scale": self._scale, "amax": jnp.zeros(1, jnp.float32)}
+        return {"scale": self._scale, "amax": jnp.zeros(self.n_groups or 1, jnp.float32)}
 
     def _advanced(self, amax: jax.Array) -> Self:
         """This quantizer after a cast that saw `amax`."""
-        recipe = scheme.rebuild(self.settings)
-        scale, history = advance(self.spec, self._rule, recipe, self._scale, self.amax_history, jnp.reshape(amax, 1))
+        recipe, amax = scheme.rebuild(self.settings), jnp.reshape(amax, self.n_groups or 1)
+        scale, history = advance(self.spec, self._rule, recipe, self._scale, self.amax_history, amax)
         return replace(self, scale=scale, amax_history=history)
 
     def update(self, new_amax: Any) -> None:
-        if jnp.size(new_amax) != 1:
-            raise ValueError(f"new_amax has shape {jnp.shape(new_amax)}; accepted: one number")
+        if jnp.size(new_amax) != (self.n_groups or 1):
+            accepted = "one number for each group" if self.n_groups else "one number"
+            raise ValueError(f"new_amax has shape {jnp.shape(new_amax)}; accepted: {accepted}")
         after = self._advanced(jnp.asarray(new_amax, jnp.float32))
         self.scale, self.amax_history = after.scale, after.amax_history
 
@@ -273,6 +334,13 @@ class QuantizerSet:
     fast: tuple[bool, bool, bool] = static(default=(True, False, False))
     backward_override: str | None = static(default=None)
     custom: bool = static(default=False)
+
+    def grouped(self, n_groups: int | None) -> "QuantizerSet":
+        """The set with each quantizer that has no groups given that many."""
+        members = {role: getattr(self, role) for role in ("x", "kernel", "dgrad")}
+        single = {role: q for role, q in members.items() if isinstance(q, Quantizer) and n_groups and not q.n_groups}
+        changed: dict[str, Any] = {role: replace(q, n_groups=n_groups) for role, q in single.items()}
+        return replace(self, **changed) if changed else self
 
     @property
     def is_uniform(self) -> bool:

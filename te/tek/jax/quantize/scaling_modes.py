@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import CompoundFactor
 
+from tek.jax.checks import count
 from tek.jax.quantize.misc import QuantizeLayout, TensorUsage
 from tek_kernels.formats import FORMATS
+from tek_kernels.grouped_quantize.layout import ragged_arrays, stacked_arrays
 from tek_kernels.plan import cdiv, round_up
 from tek_kernels.spec import QuantSpec
 
@@ -128,6 +130,34 @@ class ScalingMode(Enum):
         """The shapes of the scales of both copies of a tensor."""
         layout = "T" if self.is_colwise_transposed else "N"
         return scale_shapes(self, layout, data_shape, is_padded, flatten_axis, broadcast_2d_scale_shape_to_1d)
+
+    def get_grouped_scale_shape(
+        self, data_shape: Sequence[int], n_groups: int, is_colwise: bool, is_padded: bool = True, flatten_axis: int = -1
+    ) -> Shape:
+        """The shape of the vector that holds the scales of one copy of [M, K], or of [n_groups, N, K].
+
+        Padded, it has room for groups of any sizes. Unpadded, it counts the blocks of groups that end where blocks do.
+        """
+        groups, (rows, cols) = count("n_groups", n_groups), split_shape(data_shape, flatten_axis)
+        if not self.is_block_scaling:
+            return (groups,) if self in _SPECS else (0,)
+        spec, stacked = _SPECS[self], len(rows) > 1 and rows[0] == groups
+        matrix = math.prod(rows[stacked:]), math.prod(cols)
+        if is_padded:
+            arrays = (stacked_arrays if stacked else ragged_arrays)(
+                spec, groups, *matrix, "col" if is_colwise else "row"
+            )
+            return (math.prod(arrays["scale"].shape),)
+        across, along = matrix[::-1] if is_colwise else matrix
+        return (cdiv(across, spec.block_rows) * cdiv(along, spec.block) * (groups if stacked else 1),)
+
+    def get_grouped_scale_shape_2x(
+        self, data_shape: Sequence[int], n_groups: int, is_padded: bool = True, flatten_axis: int = -1
+    ) -> tuple[Shape, Shape]:
+        row, col = (
+            self.get_grouped_scale_shape(data_shape, n_groups, c, is_padded, flatten_axis) for c in (False, True)
+        )
+        return row, col
 
     def get_shardy_sharding_rules(
         self,

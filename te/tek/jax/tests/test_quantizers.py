@@ -163,7 +163,7 @@ def test_quantizers_and_tensors_survive_copying_and_pickling():
         ("MXFP8_1D", {"data_layout": "TN"}, ValueError, "data_layout is 'TN'; accepted"),
         ("MXFP8_1D", {"use_rht": True}, TypeError, "use_rht given for MXFP8_1D_SCALING; accepted keywords"),
         ("MXFP8_1D", {"n_quantizers": 0}, ValueError, "n_quantizers is 0; accepted"),
-        ("MXFP8_1D", {"n_groups": 4}, NotImplementedError, "n_groups is 4; accepted: None"),
+        ("MXFP8_1D", {"n_groups": 0}, ValueError, "n_groups is 0; accepted: an integer of at least 1"),
         ("DELAYED_TENSOR", {"scale": np.ones(2)}, ValueError, r"scale has shape \(2,\); accepted: \(1,\)"),
         ("DELAYED_TENSOR", {"amax_compute_algo": "mean"}, ValueError, "amax_compute_algo is 'mean'; accepted"),
         ("NVFP4_1D", {"stochastic_rounding_rng_state": 7}, ValueError, r"rng_state is int32\[\]; accepted: one key"),
