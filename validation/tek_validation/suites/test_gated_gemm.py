@@ -116,7 +116,6 @@ def test_many_tiles(frontend, name, evidence):
 
 @pytest.mark.full
 @pytest.mark.gpu
-@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_beyond_32_bit_offsets(frontend, evidence):
     """Three distinct blocks of rows, over and over, so that an offset which wraps around finds other values."""
     frontend.require_gpu()
@@ -133,7 +132,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
             got = {
                 key: got[key][:, -384:] if key == "col_data" else got[key][-384:] for key in want if "scale" not in key
             }
-            got = {key: frontend.get(x.contiguous()) for key, x in got.items()}
+            got = {key: frontend.get(x) for key, x in got.items()}
             expect_identical(evidence, name, got, {key: want[key] for key in got})
     finally:
         frontend.release_memory()

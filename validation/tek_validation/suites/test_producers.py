@@ -176,7 +176,6 @@ def gradient_inputs(norm, inputs):
 
 @pytest.mark.full
 @pytest.mark.gpu
-@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct rows, over and over. The last rows must equal those of a small matrix."""
     frontend.require_gpu()

@@ -96,7 +96,6 @@ def test_nonfinite_values_and_positions_outside_the_table(target):
 
 @pytest.mark.full
 @pytest.mark.gpu
-@pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct sequences, over and over, so that an offset which wraps around finds other values."""
     frontend.require_gpu()
