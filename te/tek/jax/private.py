@@ -1,5 +1,6 @@
 """Everything that tek takes from JAX's private modules. Look here first when a new JAX breaks it."""
 
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,11 +15,12 @@ __all__ = [
     "cudnn_attention",
     "gpu_triton",
     "in_trace_of",
-    "is_innermost",
     "legacy_mesh",
     "lower_with_devices",
+    "notes_on",
     "same_trace",
     "tile_indices",
+    "transformations_inside",
     "untyped_shards",
 ]
 
@@ -28,9 +30,26 @@ def lower_with_devices(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
-def is_innermost(x: Any) -> bool:
-    """Whether x is a tracer of the innermost transformation, and not a value that its function closes over."""
-    return isinstance(x, core.Tracer) and x._trace is core.trace_ctx.trace
+def transformations_inside(x: core.Tracer) -> list[str]:
+    """The transformations whose functions close over x, innermost first: "scan", "checkpoint", "BatchTrace"..."""
+    names, trace = [], core.trace_ctx.trace
+    while trace is not None and trace is not x._trace:
+        frame = getattr(trace, "frame", None)
+        names.append(frame.debug_info.traced_for.split()[0] if frame else type(trace).__name__)
+        trace = getattr(trace, "parent_trace", None)
+    return names
+
+
+_notes: dict[int, dict[Any, Any]] = {}
+
+
+def notes_on(x: core.Tracer) -> dict[Any, Any]:
+    """A place for tracers made from x, which is emptied before they would count as leaked. It must not hold x."""
+    if frame := getattr(x._trace, "frame", None):  # what is staged holds its operands; JAX drops this table at the end
+        return vars(frame.constid_to_tracer).setdefault(f"tek_{id(x)}", (x, {}))[1]
+    if id(x) not in _notes:
+        weakref.finalize(x, _notes.pop, id(x))
+    return _notes.setdefault(id(x), {})
 
 
 def same_trace(x: core.Tracer, y: Any) -> bool:

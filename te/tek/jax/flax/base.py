@@ -1,7 +1,7 @@
 """What the modules share: the state of their quantizers, and how they declare parameters."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tek.jax.fused import Dense
 from tek.jax.placement import on_any_mesh, spec_of
 from tek.jax.quantize import NVTE_FP8_COLLECTION_NAME, QuantizerFactory, QuantizerSet
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer
-from tek.jax.quantize.reuse import for_one_use
+from tek.jax.quantize.reuse import for_one_use, outermost
 
 Initializer = Callable[..., Any]
 Axes = Sequence[str | None]
@@ -74,14 +74,19 @@ class TransformerEngineBase(nn.Module):
                 part: self.variable(collection, f"{prefix}{postfix}_{part}", getattr, quantizer, part).value
                 for part in ("scale", "amax_history")
             }
+            outer = self._as_applied(collection)
+            state = {part: outermost(x, outer.get(f"{prefix}{postfix}_{part}")) for part, x in state.items()}
             stored[member] = replace(quantizer, **state)
-        if not stored:
-            return fresh
-        # A compact parent makes its children anew at each call. The outermost module lasts as long as `apply` does.
-        root: nn.Module = self
-        while isinstance(root.parent, nn.Module):
-            root = root.parent
-        return for_one_use(replace(fresh, **stored), root)
+        return for_one_use(replace(fresh, **stored)) if stored else fresh
+
+    @nn.nowrap
+    def _as_applied(self, collection: str) -> Mapping[str, Any]:
+        """This module's variables as `apply` was given them, outside any lifted transformations."""
+        roots = [module for module in nn.module._context.module_stack if module is not None and not module.path]
+        found: Any = roots[-1].variables.get(collection, {}) if roots else {}
+        for name in self.path:
+            found = found.get(name, {})
+        return found
 
 
 class Labelled(nn.LogicallyPartitioned):

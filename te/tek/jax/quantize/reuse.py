@@ -2,8 +2,10 @@
 
 The next state travels back as a gradient, and JAX adds the gradients of a value that is used twice. So each use takes
 a branch of the state, and leaves another branch for the next use. Where branches meet, next states are merged.
+A loop has one branch for all its iterations, so that one has a type whose gradients JAX combines by their maximum.
 """
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +15,15 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from tek.jax.arrays import JAX
-from tek.jax.private import in_trace_of, is_innermost, same_trace
+from tek.jax.private import in_trace_of, notes_on, same_trace, transformations_inside
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer, QuantizerSet
 
 #: A scale and an amax history.
 State = tuple[jax.Array, jax.Array]
+
+#: Transformations that run their function once, and those that Flax traces anew for each call.
+_ONCE = {"jit", "checkpoint", "cond", "switch", "BatchTrace", "JVPTrace", "LinearizeTrace", "JaxprTrace"}
+_UNCACHED = {"checkpoint", "cond", "switch", "scan"}
 
 
 @jax.custom_vjp
@@ -38,29 +44,73 @@ def _merge(_: None, states: tuple[State, State]) -> tuple[State]:
 _fork.defvjp(lambda state: ((custom_vjp_primal_tree_values(state),) * 2, None), _merge, symbolic_zeros=True)
 
 
-def _branched(quantizer: DelayedScaleQuantizer, owner: object) -> DelayedScaleQuantizer:
+def _converted(state: State, dtype: Any) -> State:
+    return jax.lax.convert_element_type(state[0], dtype), jax.lax.convert_element_type(state[1], dtype)
+
+
+@jax.custom_vjp
+def _before_loop(state: State) -> State:
+    from flax.linen.fp8_ops import fp32_max_grad
+
+    return _converted(state, fp32_max_grad)
+
+
+@jax.custom_vjp
+def _in_loop(state: State) -> State:
+    return _converted(state, jnp.float32)
+
+
+def _negated(_: None, state: State) -> tuple[State]:
+    """The smallest scale becomes the largest. A use that the loss does not depend on takes no part."""
+    return (_before_loop((jnp.where(state[0] == 0, -jnp.inf, -state[0]), state[1])),)
+
+
+def _restored(_: None, state: State) -> tuple[State]:
+    scale, history = _in_loop(state)
+    return ((jnp.where(scale == -jnp.inf, 0.0, -scale), jnp.maximum(history, 0.0)),)
+
+
+_before_loop.defvjp(lambda state: (_before_loop(state), None), _restored)
+_in_loop.defvjp(lambda state: (_in_loop(state), None), _negated)
+
+
+def _branched(quantizer: DelayedScaleQuantizer) -> DelayedScaleQuantizer:
     """The fork is made where the state was, so that uses in different inner transformations share their spare."""
-    origin = scale, history = quantizer.scale, quantizer.amax_history
+    state = scale, history = quantizer.scale, quantizer.amax_history
     if not isinstance(scale, jax.core.Tracer) or not same_trace(scale, history):
         return quantizer
-    if jax.sharding.get_abstract_mesh().manual_axes and not is_innermost(scale):
-        return quantizer  # the state may come from outside a `shard_map`, where its type differs
-    spares: dict[Any, tuple[State, State]] = vars(owner).setdefault("_spare_states", {})
-    key = tuple(map(id, origin))  # the entry keeps these arrays alive
+    inside, mesh = transformations_inside(scale), jax.sharding.get_abstract_mesh()
+    if inside and mesh.manual_axes != jax.typeof(scale).sharding.mesh.manual_axes:
+        return quantizer  # the state comes from outside a `shard_map`, where its type differs
+    notes, looped = notes_on(scale), not _ONCE.issuperset(inside)
+    if "spare" in notes and notes["history"]() is history:
+        state = notes["spare"]
     with in_trace_of(scale):
-        (scale, history), spare = _fork(spares[key][1] if key in spares else origin)
-    spares[key] = origin, spare
+        state, notes["spare"] = _fork(state)
+        notes["history"] = weakref.ref(history)
+        state = _before_loop(state) if looped else state
+    scale, history = _in_loop(state) if looped else state
     return replace(quantizer, scale=scale, amax_history=history)
 
 
-def for_one_use(quantizers: QuantizerSet, owner: object = None) -> QuantizerSet:
-    """The set with a branch of each state. `owner`, or else each quantizer, keeps the spare branches."""
+def for_one_use(quantizers: QuantizerSet) -> QuantizerSet:
+    """The set with a branch of each state."""
     branched: dict[str, Any] = {
-        role: _branched(quantizer, quantizer if owner is None else owner)
+        role: _branched(quantizer)
         for role in ("x", "kernel", "dgrad")
         if isinstance(quantizer := getattr(quantizers, role), DelayedScaleQuantizer)
     }
     return replace(quantizers, **branched) if branched else quantizers
+
+
+def outermost(value: jax.Array, outer: Any) -> jax.Array:
+    """`outer`, if `value` is what a transformation's function was given for it, and may close over it instead.
+
+    Only there can uses in several calls of the transformation meet. `jit` keeps what it traces, and so may not.
+    """
+    if isinstance(outer, jax.core.Tracer) and outer is not value and jax.typeof(outer) == jax.typeof(value):
+        return outer if _UNCACHED.issuperset(transformations_inside(outer)) else value
+    return value
 
 
 @jax.custom_vjp
