@@ -89,6 +89,7 @@ class Plan(NamedTuple):
     #: Takes `forward`'s place under FP8, and also gives q, k and v as it rounded them. With the originals, the backward
     #: pass's scores would not be those that `lse` sums, and large ones would be off by whole factors.
     rounding: _RoundingPass | None = None
+    native: bool = False  # autograd can differentiate `forward` by itself, in less host time than our node takes
 
 
 def _first(names: tuple[str, ...], attempt: Callable[[Backend], Any], label: str) -> tuple[Backend, Any]:
@@ -175,8 +176,7 @@ def plan(
     second, backward = _first(names, lambda one: one.backward(later), f"{label} backward")
     if first is BACKENDS["triton"] is not second and (inputs or operands.tokens[0] != operands.tokens[1]):
         backward = _with_finite_lse(backward)
-    # Torch's own autograd nodes take less host time than ours would around its ops.
-    return Plan(forward, None if first is second is BACKENDS["sdpa"] else backward, gpu, rounding)
+    return Plan(forward, backward, gpu, rounding, first is second is BACKENDS["sdpa"])
 
 
 class _Attention(torch.autograd.Function):
@@ -212,7 +212,7 @@ def attend(plan: Plan, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple
     if q.is_cuda and plan.gpu != current_index():
         with torch.cuda.device(plan.gpu):
             return attend(plan, q, k, v, inputs)
-    if plan.backward:
+    if plan.backward and not plan.native:
         return _apply(plan, inputs, q, k, v, *inputs.values())
     out, _, top = plan.forward(q, k, v, inputs)
     return out, top

@@ -39,8 +39,9 @@ class Block(Compilable):
         self.__dict__[name] = value
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        for module in self._weighted():
-            module.set_tensor_parallel_group(tp_group)
+        for module in self.modules():
+            if isinstance(module, WeightedModule | DotProductAttention):
+                module.set_tensor_parallel_group(tp_group)
 
     def set_context_parallel_group(
         self,

@@ -50,6 +50,12 @@ class Call:
         queries, keys = operands.tokens
         return operands.batch, heads, queries, None if self.settings.options.kv_format == "paged" else keys
 
+    @property
+    def precision(self) -> tuple[tuple[str, Any], ...]:
+        """The change of options that torch's setting for FP32 products asks for."""
+        wide = self.operands.dtype is torch.float32 and self.q.is_cuda
+        return (("tf32", True),) if wide and torch.backends.cuda.matmul.fp32_precision == "tf32" else ()
+
     def add_mask(self, mask: Any, offsets: Any, longest_q: Any, longest_kv: Any, cache: Any) -> None:
         """A cache has its own lengths. As in TE, a mask beside a causal type counts in FP32 only."""
         mask_type, operands = self.settings.mask_type, self.operands
@@ -125,8 +131,8 @@ class Call:
         training = torch.is_grad_enabled() and (
             q.requires_grad or k.requires_grad or v.requires_grad or any(x.requires_grad for x in inputs.values())
         )
-        if operands.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            self.changes += (("tf32", True),)
+        if operands.dtype is torch.float32:
+            self.changes += self.precision
         if self.hidden_queries is not None and self.settings.options.max_logit:
             hidden = self.hidden_queries[..., 0]
             inputs["hidden"] = (hidden if operands.layout == "bshd" else hidden.T)[:, None]

@@ -143,7 +143,7 @@ class _Extras:
         return made
 
 
-def _sink_gradient(inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, layout: str) -> Tensor | None:
+def sink_gradient(inputs: Inputs, out: Tensor, lse: Tensor, dout: Tensor, layout: str) -> Tensor | None:
     """A sink is part of `lse` and `out`, so cuDNN's backward pass need not know of it. Its own sum is far slower."""
     sink = inputs.get("sink")
     if sink is None or not sink.requires_grad:
@@ -206,7 +206,7 @@ def frontend_backward(problem: Problem) -> BackwardPass:
                 grad.zero_()
         for more in extras(inputs):
             graph.run(tensors | more)
-        return Gradients(dq, dk, dv, None, _sink_gradient(inputs, out, lse, dout, spec.layout))
+        return Gradients(dq, dk, dv, None, sink_gradient(inputs, out, lse, dout, spec.layout))
 
     return backward
 
@@ -264,6 +264,6 @@ def sdpa_backward(problem: Problem) -> BackwardPass:
         views = (x.permute(there) for x in (dense(dout).view(heads), q, k, v, out.view(heads)))
         grads = op(*views, lse[..., None], no_seed, no_seed, None, None, None, *tokens, 0.0, causal, scale=scale)
         dq, dk, dv = (x.permute(back) for x in grads)
-        return Gradients(dq, dk, dv, None, _sink_gradient(inputs, out, lse, dout, operands.layout))
+        return Gradients(dq, dk, dv, None, sink_gradient(inputs, out, lse, dout, operands.layout))
 
     return backward

@@ -140,7 +140,7 @@ def alibi_slopes(heads: int) -> list[float]:
 
 
 @functools.cache
-def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
+def default_slopes(heads: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(alibi_slopes(heads), dtype=torch.float32, device=device)
 
@@ -155,5 +155,5 @@ def bias_of(bias_type: str, bias: Any, slopes: Any, scores: tuple[int | None, ..
     if bias_type != "alibi":
         return {"bias": check_tensor("core_attention_bias", bias, FLOAT_TYPES, scores, device)}
     if slopes is None:
-        return {"slopes": _alibi_slopes(scores[1], device)}
+        return {"slopes": default_slopes(scores[1], device)}
     return {"slopes": check_tensor("alibi_slopes", slopes, FLOAT_TYPES, scores[:2], device).detach()}

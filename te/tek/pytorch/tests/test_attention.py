@@ -251,7 +251,7 @@ def test_the_stand_in_graph_has_cudnns_names():
         ("attention_type", "other"),
         ("softmax_scale", math.nan),
         ("softmax_type", "sink"),
-        ("tp_size", 2),
+        ("tp_size", 0),
         ("cp_comm_type", "ring"),
         ("get_rng_state_tracker", 3),
     ],

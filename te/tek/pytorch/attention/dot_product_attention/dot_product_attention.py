@@ -10,8 +10,11 @@ from torch import Tensor
 from tek.common import environment
 from tek.pytorch.attention import backends
 from tek.pytorch.attention.call import Call
+from tek.pytorch.attention.context_parallel.call import ShardedCall
+from tek.pytorch.attention.context_parallel.context import Context, context_of
+from tek.pytorch.attention.heads import head_sizes, tensor_parallel_ranks
 from tek.pytorch.attention.inference import InferenceParams
-from tek.pytorch.attention.inputs import unpack
+from tek.pytorch.attention.inputs import default_slopes, unpack
 from tek.pytorch.attention.settings import (
     LAYOUTS,
     SOFTMAX_TYPES,
@@ -34,12 +37,6 @@ from tek.pytorch.traced import UNTRACED, Result, compilable
 from tek.pytorch.watch import watch
 
 
-def _require_one_rank(name: str, group: Any, kind: str, size: int = 1) -> None:
-    for part in group if isinstance(group, list | tuple) else [group]:
-        if (ranks := size if part is None else torch.distributed.get_world_size(part)) != 1:
-            raise NotImplementedError(f"{name} has {ranks} ranks, and tek has no {kind} parallelism; accepted: 1")
-
-
 @run_while_tracing
 def _wants_fp8(key: str) -> bool:
     recipe: Any = MODES[key].recipe
@@ -52,6 +49,8 @@ class DotProductAttention(TransformerEngineBaseModule):
     _num_gemms = 3
     _warns_of_views = True
     _bf16_backward = False
+    #: None unless the sequences are divided among several ranks.
+    context: Context | None = None
 
     def __init__(
         self,
@@ -83,13 +82,15 @@ class DotProductAttention(TransformerEngineBaseModule):
         groups = heads if num_gqa_groups is None else check_count("num_gqa_groups", num_gqa_groups)
         if heads % groups:
             raise ValueError(f"num_gqa_groups is {groups}; accepted: a divisor of num_attention_heads, {heads}")
-        pair = isinstance(kv_channels, tuple | list) and len(kv_channels) == 2
-        sizes: Any = kv_channels if pair else (kv_channels, kv_channels)
-        qk_size, v_size = (check_count("kv_channels", size) for size in sizes)
+        qk_size, v_size = head_sizes(kv_channels)
         checks.optional_callable("get_rng_state_tracker", get_rng_state_tracker)
-        _require_one_rank("tp_size" if tp_group is None else "tp_group", tp_group, "tensor", tp_size)
+        ranks = tensor_parallel_ranks(tp_group, tp_size, num_attention_heads=heads, num_gqa_groups=groups)
 
-        self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = heads, groups, groups
+        self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = (
+            heads,
+            groups,
+            groups // ranks,
+        )
         self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = qk_size, v_size
         self.qkv_format = checks.choice("qkv_format", qkv_format, LAYOUTS)
         self.attn_mask_type = check_mask_type(attn_mask_type)
@@ -100,7 +101,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         check_numbers(self.softmax_scale, attention_dropout)
         self.attention_dropout, self.return_max_logit = attention_dropout, return_max_logit
         self.layer_number = 1 if layer_number is None else layer_number
-        self.tp_group, self.tp_size, self.sequence_parallel = tp_group, 1, False
+        self.tp_group, self.tp_size, self.sequence_parallel = tp_group, ranks, sequence_parallel
         # As in TE: ranks that split the sequence already differ in their default generators.
         self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
         self.deterministic = not environment.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO")
@@ -110,7 +111,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.softmax_type = checks.choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.softmax_offset: Tensor | None = None
         if softmax_type == "learnable":
-            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=resolve_device(None)))
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads // ranks, device=resolve_device(None)))
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
@@ -120,6 +121,22 @@ class DotProductAttention(TransformerEngineBaseModule):
     def extra_repr(self) -> str:
         return f"heads={self.num_attention_heads}, qkv_format={self.qkv_format}, attn_mask_type={self.attn_mask_type}"
 
+    @property
+    def fused_attention(self) -> torch.nn.Module:
+        """In TE, a child, on which Megatron puts a hook to work around strided gradients. Here none is needed or run."""
+        return torch.nn.Module()
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        if (ranks := tensor_parallel_ranks(tp_group, self.tp_size)) != self.tp_size:
+            raise ValueError(f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the heads")
+        self.tp_group = tp_group
+
+    def _own_slopes(self, device: torch.device) -> Tensor:
+        """ALiBi's default for a head depends on its place among all ranks' heads."""
+        if self.tp_group is None:
+            raise ValueError("alibi_slopes is None; accepted with a tp_size and no tp_group: this rank's slopes")
+        return default_slopes(self.num_attention_heads, device).chunk(self.tp_size)[self.tp_group.rank()]
+
     def set_context_parallel_group(
         self,
         cp_group: Any,
@@ -128,9 +145,9 @@ class DotProductAttention(TransformerEngineBaseModule):
         cp_comm_type: str = "p2p",
         load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
     ) -> None:
-        """Groups of one rank are accepted, and change nothing."""
-        checks.choice("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
-        _require_one_rank("cp_group", cp_group, "context")
+        """See docs/context-parallel.md. No group, or a group of one rank, turns context parallelism off."""
+        context = context_of(cp_group, cp_comm_type, load_balancing_strategy)
+        self.context, self.load_balancing_strategy = context if context.size > 1 else None, load_balancing_strategy
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
 
@@ -173,7 +190,7 @@ class DotProductAttention(TransformerEngineBaseModule):
 
     def _results(self, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
-        packed, heads = given.get("qkv_layer"), self.num_attention_heads
+        packed, heads = given.get("qkv_layer"), self.num_attention_heads // self.tp_size
         q = given.get("query_layer") if packed is None else packed
         if q is None:
             return UNTRACED
@@ -186,6 +203,8 @@ class DotProductAttention(TransformerEngineBaseModule):
 
     def _exported(self, *args: Any, **kwargs: Any) -> Any:
         given, key = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs, local.autocast.key
+        if self.context is not None:
+            raise NotImplementedError("cp_group has several ranks; accepted in an export: None")
         layers: Any = [given.get(name) for name in (*_ARGUMENTS[:3], "qkv_layer", "kv_layer")]
         if layers[3] is not None or layers[4] is not None:
             layers = unpack(*layers, given.get("qkv_interleave_dim", -3))  # type: ignore[call-arg]
@@ -196,7 +215,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         settings = self._settings(layout, mask, window, corner, bias, bool(key) and _wants_fp8(key), False)
         sink = self.softmax_offset
         if self.softmax_type == "off-by-one":
-            sink = layers[0].new_zeros(self.num_attention_heads, dtype=torch.float32)
+            sink = layers[0].new_zeros(self.num_attention_heads // self.tp_size, dtype=torch.float32)
         return attend(settings, layers[:3], sink, given)
 
     @compilable(_results, _exported, replayable=True)
@@ -249,10 +268,14 @@ class DotProductAttention(TransformerEngineBaseModule):
         masks = attn_mask_type, window_size, bottom_right_diagonal
         settings = self._settings(qkv_format, *masks, core_attention_bias_type, fp8, inference_params is not None)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
-        call = Call(settings, layers, (self.num_attention_heads, self.num_gqa_groups, *sizes))
+        heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups_per_partition, *sizes
+        context = self.context
+        call = Call(settings, layers, heads) if context is None else ShardedCall(settings, layers, heads, context)
         offsets = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         call.add_mask(attention_mask, offsets, max_seqlen_q, max_seqlen_kv, inference_params)
         if core_attention_bias_type != "no_bias" or core_attention_bias is not None or alibi_slopes is not None:
+            if core_attention_bias_type == "alibi" and alibi_slopes is None and self.tp_size > 1:
+                alibi_slopes = self._own_slopes(call.q.device)
             call.add_bias(core_attention_bias, alibi_slopes)
         if score_mod is not None or score_mod_bprop is not None or score_mod_tensors or score_mod_bprop_tensors:
             call.add_score_mod(score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
