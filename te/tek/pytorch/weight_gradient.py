@@ -119,6 +119,8 @@ class _Job(NamedTuple):
 class Sink:
     """Takes the gradient of one weight, whose rows are those of `parts`, in one call of its module."""
 
+    _JOB = _Job
+
     def __init__(self, parts: Sequence[Tensor], fused: bool, first: bool, store: WeightGradStore) -> None:
         if not all(part.is_leaf for part in parts):
             argument = "fuse_wgrad_accumulation" if fused else "delay_wgrad_compute"
@@ -130,7 +132,7 @@ class Sink:
         store, first = self.store, self.first and not capture.session
         session = capture.session if capture.session and not capture.session.foreign else None
         versions = [(operand, operand._version) for operand in operands if store.enabled and not session]
-        job = _Job(compute, self.parts, self.fused, first, backward_pass.current().task, versions)
+        job = self._JOB(compute, self.parts, self.fused, first, backward_pass.current().task, versions)
         if session:
             _report(session, store, job, joins)
         elif not store.enabled:
@@ -142,15 +144,22 @@ class Sink:
         marked: list[Any] = [part for part in self.parts if self.fused and hasattr(part, "grad_added_to_main_grad")]
         if not marked:
             return None
-        # Megatron's hooks run only for a parameter that gets a gradient. Its values mean nothing.
-        shape, like = torch.Size((sum(len(part) for part in self.parts), marked[0].shape[1])), marked[0]
-        placeholder = _placeholder(shape, like.dtype, like.device).detach()
         if session:
             session.marked += marked
-            session.placeholders.add(placeholder.data_ptr())
         else:
             _mark(marked)
-        return placeholder.zero_() if getattr(like, "zero_out_wgrad", False) else placeholder
+        return self._stand_ins(marked, session)
+
+    def _stand_ins(self, marked: list[Any], session: Session | None) -> Any:
+        return stand_in(torch.Size((sum(len(part) for part in self.parts), marked[0].shape[1])), marked[0], session)
+
+
+def stand_in(shape: torch.Size, like: Tensor, session: Session | None) -> Tensor:
+    """Megatron's hooks run only for a parameter that gets a gradient. Its values mean nothing."""
+    placeholder = _placeholder(shape, like.dtype, like.device).detach()
+    if session:
+        session.placeholders.add(placeholder.data_ptr())
+    return placeholder.zero_() if getattr(like, "zero_out_wgrad", False) else placeholder
 
 
 def _mark(weights: Sequence[Any]) -> None:

@@ -31,6 +31,8 @@ def next_name() -> str:
 
 
 def part_name(name: str, module: Any, gemm: int) -> str:
+    if hasattr(module, "single_grouped_weight"):
+        return f"{name}.gemm_{gemm}"
     return f"{name}.fc{gemm + 1}" if getattr(module, "_num_gemms", 1) > 1 else name
 
 
@@ -126,7 +128,7 @@ class Router:
             for tensor in wanted.intersection(quantized)
         }
         call = _Call(self._debug_api.transformer_engine, name, decision, iteration, quantizers)
-        weight = getattr(module, module.weight_names[gemm])
+        weight = getattr(module, module.weight_names[gemm % len(module.weight_names)])
         if "weight" in choices.inspected and isinstance(weight, QuantizedTensor):
             # A stand-in for its caster would get its values, and quantize them again.
             call.inspect("weight", None, weight.detach(), weight.detach() if weight._has("col") else None)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -149,3 +150,69 @@ def general_gemm(
         result = result.to(dtype) if quantization_params is None else quantization_params(result.to(dtype))
     sums = plain(B, "B").reshape(-1, B.shape[-1]).sum(0, dtype=torch.float32) if grad and bias is not None else None
     return result, None if sums is None or bias is None else sums.to(bias.dtype), before, None
+
+
+def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, list | tuple) or len(given) != count:
+        found = f"has {len(given)} entries" if isinstance(given, list | tuple) else f"is a {type(given).__name__}"
+        raise ValueError(f"{name} {found}; accepted: a list of {count}")
+    return given
+
+
+def _row_ranges(out: Any, m_splits: Any, count: int) -> Sequence[Tensor]:
+    (whole,), sizes = _one_each("out", out, 1), m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
+    if min(_one_each("m_splits", sizes, count)) < 0 or not whole.is_contiguous():
+        raise ValueError(f"m_splits is {sizes}; accepted with single_output: sizes from 0, and a contiguous out")
+    matrix = whole.view(math.prod(whole.shape[:-1]), whole.shape[-1])
+    if sum(sizes) > len(matrix):
+        raise ValueError(f"m_splits adds up to {sum(sizes)}; accepted: at most the {len(matrix)} rows of out")
+    return matrix[: sum(sizes)].split(list(sizes))
+
+
+@untraced
+@torch.no_grad()
+def general_grouped_gemm(
+    A: Sequence[Any],
+    B: Sequence[Any],
+    out: Sequence[Tensor],
+    quantization_params: Sequence[Quantizer | None] | None,
+    out_dtype: torch.dtype,
+    layout: str = "TN",
+    m_splits: Sequence[int] | None = None,
+    gelu: bool = False,
+    grad: bool = False,
+    accumulate: bool = False,
+    bias: Sequence[Tensor] | None = None,
+    use_bias: bool = False,
+    use_split_accumulator: bool = False,
+    D_dtype: Any = None,
+    single_output: bool = False,
+) -> tuple[Sequence[Tensor], list[Any], list[Any]]:
+    """`general_gemm` of each pair, into each of `out`; with `single_output`, into the `m_splits` rows of its one tensor.
+
+    Gives `out`, the biases or with `grad` their gradients, and GELU's inputs. The pairs may differ in shape and format,
+    so each is a GEMM of its own: `GroupedLinear` shares its launches.
+    """
+    if not isinstance(A, list | tuple) or not A:
+        raise ValueError(f"A is {A!r:.100}; accepted: a list of one or more tensors")
+    if gelu and grad:
+        raise ValueError("gelu and grad are both set, and there is no argument for GELU's input; accepted: one of them")
+    count, nothing = len(A), [None] * len(A)
+    if any(one is not None for one in _one_each("quantization_params", quantization_params or nothing, count)):
+        raise NotImplementedError("quantization_params holds a quantizer; accepted: None, or quantized tensors in out")
+    outs = _row_ranges(out, m_splits, count) if single_output else _one_each("out", out, count)
+    biases = _one_each("bias", bias, count) if use_bias and not grad else nothing
+    for name, dtype in (("out_dtype", out_dtype), ("D_dtype", D_dtype)):
+        if not isinstance(outs[0], QuantizedTensorStorage) and _result_type(dtype, outs[0].dtype) is not outs[0].dtype:
+            raise TypeError(f"{name} is {dtype}; accepted: the type of out, {outs[0].dtype}")
+    for a, b, target in zip(A, _one_each("B", B, count), outs, strict=True):  # so that a bad pair writes nothing
+        left, right = _operands(a, b, layout)
+        _require("out", target, (*left.free, math.prod(right.free)), left.copy.device)
+    if use_bias and grad:  # a bias then only gives the type of its gradient
+        biases = [outs[0].new_empty(0)] * count if bias is None else _one_each("bias", bias, count)
+    options = {"layout": layout, "use_split_accumulator": use_split_accumulator, "grad": grad}
+    results = [
+        general_gemm(a, b, gelu=gelu, accumulate=accumulate, out=target, bias=own, **options)
+        for a, b, target, own in zip(A, B, outs, biases, strict=True)
+    ]
+    return out, [one[1] for one in results] if grad else list(biases), [one[2] for one in results]

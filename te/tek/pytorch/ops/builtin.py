@@ -21,6 +21,8 @@ class Builtin(BasicOperation):
 
     #: Whether `_run` is differentiable, and so can stand for `op_forward` and `op_backward`.
     _direct = True
+    #: The keywords that `_run` takes.
+    _keywords: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -83,7 +85,8 @@ class WithParameters(Builtin):
             if parameter is not None and parameter.is_meta and (device := resolve_device(None)).type != "meta":
                 with torch.inference_mode(False):
                     values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-                    setattr(self, name, Parameter(values, parameter.requires_grad))
+                    kind = type(parameter) if issubclass(type(parameter), Parameter) else Parameter
+                    setattr(self, name, kind(values, parameter.requires_grad))
 
     def reset_parameters(self) -> None:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from tek.pytorch.dropout import dropout_add
 from tek.pytorch.fused_functions import Back, Front, mlp, norm_linear
 from tek.pytorch.module import checks
 from tek.pytorch.norm_function import normalizer
+from tek.pytorch.ops.grouped import Grouped, GroupedMLP
 from tek.pytorch.ops.node import Span
 from tek.pytorch.ops.wiring import Link
 from tek.pytorch.runner import cached
@@ -185,9 +186,23 @@ def _dropout(cursor: _Cursor) -> DropoutAdd | None:
     return None if dropout is None or add is None else DropoutAdd(dropout, add)
 
 
-def steps(
-    links: Sequence[Link], positions: list[int], patterns: Sequence[Any] = (_block, _linear, _dropout)
-) -> list[Any]:
+def _grouped(cursor: _Cursor) -> Grouped | None:
+    position = cursor.left[0] if cursor.left else 0
+    return None if (link := cursor.take("grouped")) is None else Grouped(link, position)
+
+
+def _grouped_mlp(cursor: _Cursor) -> GroupedMLP | None:
+    first, between = _grouped(cursor), cursor.left[:1]
+    activation, second = cursor.take("scaled") or cursor.take("activation"), _grouped(cursor)
+    if first is None or activation is None or second is None:
+        return None
+    return GroupedMLP(first, activation, second, steps(cursor.links, between, ())[0])
+
+
+_PATTERNS = _block, _linear, _dropout, _grouped_mlp, _grouped
+
+
+def steps(links: Sequence[Link], positions: list[int], patterns: Sequence[Any] = _PATTERNS) -> list[Any]:
     """The steps that run the built-in ops at these neighbouring positions."""
     found = []
     while positions:

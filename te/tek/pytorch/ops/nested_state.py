@@ -11,24 +11,26 @@ from tek_kernels.delayed.options import MAX_HISTORY
 
 SIDES = {"forward": "fwd", "backward": "bwd"}
 _STARTS = {"scale": 1.0, "amax_history": 0.0}
+#: In each direction, the columns of a module's state that an op's quantizers are.
+Columns = dict[str, list[int]]
 
 
-def nested(flat: dict[str, Any], counts: dict[str, int]) -> dict[str, Any]:
+def nested(flat: dict[str, Any], columns: Columns) -> dict[str, Any]:
     saved: dict[str, Any] = {"tek_version": flat["tek_version"]}
     for mode, side in SIDES.items():
-        if counts[mode]:
-            tensors = {f"{name}_{side}": flat[f"{name}_{side}"][..., : counts[mode]].clone() for name in _STARTS}
+        if columns[mode]:
+            tensors = {f"{name}_{side}": flat[f"{name}_{side}"][..., columns[mode]] for name in _STARTS}
             saved[mode] = {"recipe": flat["recipe"], **tensors, "extra_fp8_variables": {}}
     return saved
 
 
-def _flat(saved: dict[str, Any], counts: dict[str, int], gemms: int) -> dict[str, Any] | None:
+def _flat(saved: dict[str, Any], columns: Columns, gemms: int) -> dict[str, Any] | None:
     """The slots that the op has no use for are as they start."""
     if "recipe" in saved:
         return saved
     if unknown := saved.keys() - {*SIDES, "tek_version"}:
         raise ValueError(f"it has the entries {sorted(map(str, unknown))}, not 'forward' and 'backward'")
-    parts = {mode: saved[mode] for mode in SIDES if counts[mode] and saved.get(mode) is not None}
+    parts = {mode: saved[mode] for mode in SIDES if columns[mode] and saved.get(mode) is not None}
     if not parts:
         return None
     mode, first = next(iter(parts.items()))
@@ -44,14 +46,14 @@ def _flat(saved: dict[str, Any], counts: dict[str, int], gemms: int) -> dict[str
                 (*lead, WIDTHS[side] * gemms), start, dtype=torch.float32, device="cpu"
             )
             if mode in parts:
-                given, shape = parts[mode][key], (*lead, counts[mode])
+                given, shape = parts[mode][key], (*lead, len(columns[mode]))
                 if not isinstance(given, Tensor) or given.shape != shape:
                     raise ValueError(f"{key} is not a tensor of shape {list(shape)}, as this op has")
-                x[..., : counts[mode]] = given
+                x[..., columns[mode]] = given
     return flat
 
 
-def as_module_state(payload: Any, counts: dict[str, int], gemms: int) -> Tensor:
+def as_module_state(payload: Any, columns: Columns, gemms: int) -> Tensor:
     """The payload that a module would have saved, given that or an op's. It raises unless all of it is sound."""
-    found = extra_state.load(payload, gemms, lambda saved: _flat(saved, counts, gemms))
+    found = extra_state.load(payload, gemms, lambda saved: _flat(saved, columns, gemms))
     return extra_state.dump(*found or (None, {}))

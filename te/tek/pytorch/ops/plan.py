@@ -34,7 +34,7 @@ class Plan:
         self.wiring = wire(ops)
         self.forward, self.backward = REGISTRY.schedules(ops, MODES[self.key].recipe if self.key else None)
         links, self.steps = self.wiring.links, []
-        self.fixed: list[int] = []  # the positions of built-in ops that take no keywords
+        self.fixed: list[int] = []  # the positions of built-in ops, whose keywords are checked here
         pending: list[int] = []
         for forward, backward in _spans(self.forward, self.backward):
             op, positions = forward[0]
@@ -63,10 +63,9 @@ class Plan:
         if len(kwargs) != len(links):
             raise ValueError(f"basic_op_kwargs has {len(kwargs)} entries; accepted: {len(links)}, one per basic op")
         for position in self.fixed:
-            if kwargs[position]:
-                raise TypeError(
-                    f"{type(links[position].op).__name__} was given {list(kwargs[position])}; accepted: no keywords"
-                )
+            if kwargs[position] and not (op := links[position].op)._keywords.issuperset(kwargs[position]):
+                accepted = ", ".join(sorted(op._keywords)) or "no keywords"
+                raise TypeError(f"{type(op).__name__} was given {list(kwargs[position])}; accepted: {accepted}")
 
 
 def _one_by_one(method: str, ops: Sequence[Any], x: Tensor, extra_inputs: Sequence[Tensor], kwargs: Keywords) -> Any:

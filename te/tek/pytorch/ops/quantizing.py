@@ -1,7 +1,7 @@
 """The quantizers and the scaling state of a basic op, which are those of a module with enough GEMMs."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,9 @@ from tek.pytorch.device import resolve_device
 from tek.pytorch.extra_state import UnsafeExtraStateError
 from tek.pytorch.mode import Mode, local, mode_key
 from tek.pytorch.module.base import TransformerEngineBaseModule
-from tek.pytorch.ops.nested_state import as_module_state, nested
+from tek.pytorch.ops.nested_state import Columns, as_module_state, nested
 from tek.pytorch.state import LayerState
 
-#: In each direction, an op's quantizers take the formats of these slots in turn.
 _SLOTS = {"forward": ("x", "weight", "output"), "backward": ("grad", "grad_input")}
 MODES = tuple(_SLOTS)
 
@@ -32,6 +31,8 @@ class _Binding(NamedTuple):
 
 
 class Quantizing(TransformerEngineBaseModule):
+    #: In each direction, an op's quantizers take the formats of these slots in turn.
+    _slots: Mapping[str, tuple[str, ...]] = _SLOTS
     _followed: tuple[Mode | None] | None = None  # what `reset_recipe_state` was last told, if anything
     _input_device: torch.device | None = None  # of the last input
     _quantizer_binding: _Binding | None = None
@@ -63,15 +64,23 @@ class Quantizing(TransformerEngineBaseModule):
         roles, count = self.get_quantizer_roles(mode), self.num_quantizers(mode)
         if roles is not None and len(roles) != count:
             raise ValueError(f"get_quantizer_roles gave {len(roles)} {mode} roles; accepted: None, or {count}")
-        return [*(roles or ()), *[None] * num_quantizers][:num_quantizers]
+        by_column = dict(zip(self._columns()[mode], roles or (), strict=False))
+        return [by_column.get(column) for column in range(num_quantizers)]
 
     def _quantizer_counts(self) -> dict[str, int]:
         """Each direction's quantizers. A subclass knows them only once it is built, so the state grows here."""
         counts = {mode: self.num_quantizers(mode) for mode in MODES}
-        if (gemms := max(-(-count // len(_SLOTS[mode])) for mode, count in counts.items())) > self._num_gemms:
+        if (gemms := max(-(-count // len(self._slots[mode])) for mode, count in counts.items())) > self._num_gemms:
             self._num_gemms, self._state = gemms, LayerState(gemms)
             self._state.owner = weakref.ref(self)
         return counts
+
+    def _columns(self) -> Columns:
+        columns = {}
+        for mode, count in self._quantizer_counts().items():
+            used, width = len(self._slots[mode]), len(_SLOTS[mode])
+            columns[mode] = [index // used * width + index % used for index in range(count)]
+        return columns
 
     def _follow_recipe(self, device: torch.device | None) -> None:
         """Follow the active recipe, for an input on `device`."""
@@ -100,7 +109,7 @@ class Quantizing(TransformerEngineBaseModule):
             return None
         if binding is None or binding.made_for != (active, device, state.meta.get("scaling_fwd")):
             quantizers, reports = {}, {}
-            for mode, names in _SLOTS.items():
+            for mode, names in self._slots.items():
                 slots = [(names[index % len(names)], device, index // len(names)) for index in range(counts[mode])]
                 quantizers[mode] = [state.public_quantizer(active.key, *slot) for slot in slots]
                 casters = [state.caster(active, *slot) for slot in slots]
@@ -116,13 +125,13 @@ class Quantizing(TransformerEngineBaseModule):
 
     def get_extra_state(self) -> Tensor:
         """Delayed scaling's state as a pickle in a uint8 tensor, which is empty if there is none."""
-        counts = self._quantizer_counts()
-        tensors = self._state.tensors() if any(counts.values()) else {}
-        return extra_state.dump(self._state._delayed_recipe, tensors, lambda flat: nested(flat, counts))
+        columns = self._columns()
+        tensors = self._state.tensors() if any(columns.values()) else {}
+        return extra_state.dump(self._state._delayed_recipe, tensors, lambda flat: nested(flat, columns))
 
     def set_extra_state(self, state: Any) -> None:
         """Takes what an op saved, here or in TE, or what a module with as many GEMMs did."""
-        super().set_extra_state(as_module_state(state, self._quantizer_counts(), self._num_gemms))
+        super().set_extra_state(as_module_state(state, self._columns(), self._num_gemms))
 
     def _reads_own_state(self) -> bool:
         return type(self).set_extra_state is Quantizing.set_extra_state and not self._load_state_dict_pre_hooks
@@ -130,9 +139,7 @@ class Quantizing(TransformerEngineBaseModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         if (key := prefix + "_extra_state") in state_dict and self._reads_own_state():
             try:
-                state_dict = state_dict | {
-                    key: as_module_state(state_dict[key], self._quantizer_counts(), self._num_gemms)
-                }
+                state_dict = state_dict | {key: as_module_state(state_dict[key], self._columns(), self._num_gemms)}
             except UnsafeExtraStateError as error:
                 raise UnsafeExtraStateError(f"{prefix}{error}") from error.__cause__
         super()._load_from_state_dict(state_dict, prefix, *rest)

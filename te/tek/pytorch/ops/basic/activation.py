@@ -10,6 +10,7 @@ from tek.pytorch.device import dense
 from tek.pytorch.fused_functions import _activation
 from tek.pytorch.module import checks
 from tek.pytorch.onnx import functional
+from tek.pytorch.ops.basic.scaled import ScaledActivation
 from tek.pytorch.ops.builtin import Builtin, floating
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
@@ -134,6 +135,16 @@ class SReLU(ActivationOp):
     """ReLU(x)²."""
 
     _function = "srelu"
+
+
+class ScaledSReLU(ScaledActivation, ActivationOp):
+    """ReLU(x)², times a number for each row."""
+
+    _function = "srelu"
+
+    def __init__(self, *, activation_recompute_in_mlp: bool = False) -> None:
+        super().__init__()
+        self.activation_recompute_in_mlp = bool(activation_recompute_in_mlp)
 
 
 class SReGLU(ActivationOp):

@@ -1,7 +1,8 @@
-"""`SwiGLU` and `ClampedSwiGLU`."""
+"""`SwiGLU` and `ClampedSwiGLU`, and their scaled forms."""
 
 from tek.pytorch.module import checks
 from tek.pytorch.ops.basic.activation import ActivationOp, kind_of
+from tek.pytorch.ops.basic.scaled import ScaledActivation
 from tek_kernels.activation import Activation
 
 
@@ -40,3 +41,28 @@ class ClampedSwiGLU(ActivationOp):
 
     def _kind(self) -> Activation:
         return kind_of(self._function, self.limit, self.alpha, self.glu_linear_offset)
+
+
+class ScaledSwiGLU(ScaledActivation, SwiGLU):
+    """`SwiGLU`, times a number for each row."""
+
+    def __init__(self, glu_interleave_size: int | None = None, *, activation_recompute_in_mlp: bool = False) -> None:
+        super().__init__(glu_interleave_size=glu_interleave_size)
+        self.activation_recompute_in_mlp = bool(activation_recompute_in_mlp)
+
+
+class ScaledClampedQGeGLU(ScaledActivation, ClampedSwiGLU):
+    """`ClampedSwiGLU`, times a number for each row."""
+
+    def __init__(
+        self,
+        glu_interleave_size: int | None = None,
+        *,
+        activation_recompute_in_mlp: bool = False,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        glu_linear_offset: float = 1.0,
+    ) -> None:
+        numbers = {"limit": limit, "alpha": alpha, "glu_linear_offset": glu_linear_offset}
+        super().__init__(glu_interleave_size=glu_interleave_size, **numbers)  # type: ignore[arg-type]
+        self.activation_recompute_in_mlp = bool(activation_recompute_in_mlp)

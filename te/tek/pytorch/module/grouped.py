@@ -1,0 +1,220 @@
+"""What the module `GroupedLinear` and the op of that name share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from tek.common.roles import QuantizerRole
+from tek.pytorch.capture import capture
+from tek.pytorch.compiled.recorder import recorder
+from tek.pytorch.custom_recipes.answers import linear_roles
+from tek.pytorch.experts import parameters, quantizers
+from tek.pytorch.experts.apart import LayersApart
+from tek.pytorch.experts.functions import Call
+from tek.pytorch.experts.layer import GroupedLayer
+from tek.pytorch.experts.parameters import Parameters, StackedParameter
+from tek.pytorch.experts.sink import ForeignSink, GroupedSink
+from tek.pytorch.mode import local
+from tek.pytorch.module.weighted import Initializer, WeightedModule
+from tek.pytorch.tensor.base import plain
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
+from tek.pytorch.unquantized import UNQUANTIZED
+from tek.pytorch.watch import watch
+from tek.pytorch.weight_gradient import WeightGradStore
+
+#: The kernels hold all the split sizes in registers.
+MAX_EXPERTS = 4096
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_CACHES = "_resolved", "_known"
+
+
+class GroupedModule(WeightedModule):
+    """A subclass sets `_num_gemms` before it calls this `__init__`, and then calls `_create_parameters`."""
+
+    in_features: int
+    out_features: int
+    _method: Initializer
+    #: The first expert's quantizers, which are new whenever the state is bound anew, and those of all experts.
+    _resolved: tuple[Any, Any] = None, None
+    #: Tests of whether the parameters are like those of recent calls, each with what is known of those.
+    _known: tuple[tuple[Any, Parameters], ...] = ()
+    _wgrad_hooks: tuple[Callable[[], Any], ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in (*_CACHES, "_wgrad_hooks")}
+
+    def _names(self, stem: str, single: bool) -> list[str]:
+        return [stem] if single else [f"{stem}{index}" for index in range(self._num_gemms)]
+
+    def _create_parameters(self, single_weight: bool, single_bias: bool, dtype: torch.dtype, device: Any) -> None:
+        self.single_grouped_weight, self.single_grouped_bias = bool(single_weight), bool(single_bias)
+        self.weight_names = self._names("weight", single_weight)
+        self.bias_names = self._names("bias", single_bias and self.use_bias)
+        shapes = dict.fromkeys(self.weight_names, (self.out_features, self.in_features))
+        for name, shape in (shapes | dict.fromkeys(self.bias_names * self.use_bias, (self.out_features,))).items():
+            kind, lead = (StackedParameter, (self._num_gemms,)) if name.isalpha() else (Parameter, ())
+            setattr(self, name, kind(torch.empty(*lead, *shape, dtype=dtype, device=device)))
+        self._mark_delayed()
+
+    def _stack(self, stem: str) -> None:
+        """Turn the experts' parameters into one, which takes the first one's attributes."""
+        names = self._names(stem, False)
+        each = [self._parameters.pop(name) for name in names]
+        stacked = torch.stack([plain(x, name).detach() for x, name in zip(each, names, strict=True)])
+        made = StackedParameter(stacked, any(x is not None and x.requires_grad for x in each))
+        vars(made).update({key: value for key, value in vars(each[0]).items() if not key.startswith("_")})
+        vars(self).update({f"{stem}_names": [stem], f"single_grouped_{stem}": True, "_known": ()})
+        self._parameters[stem] = made
+
+    def _make_grouped(self) -> None:
+        if self.weight_names != ["weight"]:
+            quantized = bool(self._to_keep_quantized())
+            self._stack("weight")
+            self._state.forget()
+            self._quantize_weights(self.weight_names * quantized, True)
+        if self.single_grouped_bias and self.use_bias and self.bias_names != ["bias"]:
+            self._stack("bias")
+
+    def _to_keep_quantized(self) -> list[str]:
+        grouped = self._model_init and isinstance(self._parameters.get("weight"), GroupedTensor)
+        return ["weight"] if grouped else super()._to_keep_quantized()
+
+    def _quantize_weights(self, names: Sequence[str], keep_values: bool) -> None:
+        if self.weight_names != ["weight"]:
+            super()._quantize_weights(names, keep_values)
+        elif names and self._model_init and not (old := self.get_parameter("weight")).is_meta:
+            self._awaits_weights = False
+            if not isinstance(old, GroupedTensor):
+                self._parameters["weight"] = parameters.quantized(old, self._model_init, self._state)
+
+    def _fill_stacked(self, weight: Any) -> None:
+        if isinstance(weight, GroupedTensor) and self._model_init:
+            self._model_init.fill(weight, self._fill_stacked)  # type: ignore[arg-type]
+        else:
+            for own in weight.unbind():
+                self._method(own)
+
+    def _initialize(self) -> None:
+        """Expert by expert, so that a seed gives the same weights in either form."""
+        for weight in (self._parameters.get(name) for name in self.weight_names):
+            if weight is not None and weight.dim() == 3:
+                self._draw(self._fill_stacked, weight)
+            elif weight is not None:  # a framework may supply some experts' weights later
+                self._draw(self._method, weight)
+        for name in self.bias_names * self.use_bias:
+            getattr(self, name).zero_()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """Weights and biases load from either form."""
+        assigns = rest[0].get("assign_to_params_buffers", False)
+        for stem, names in (("weight", self.weight_names), ("bias", self.bias_names))[: 1 + self.use_bias]:
+            parameters.regroup(state_dict, prefix + stem, self._num_gemms, names == [stem], assigns)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        features = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{self._num_gemms}, {features}, bias={self.use_bias}"
+
+    def _operand_names(self) -> list[str]:
+        return self.weight_names + self.bias_names if self.use_bias else self.weight_names
+
+    def _linear_roles(self, fwd: bool) -> list[QuantizerRole]:
+        """One expert's. All have the same."""
+        return [QuantizerRole("grouped_linear", one.tensor_type, one.name) for one in linear_roles(self.name, fwd, 1)]
+
+    def register_wgrad_accumulation_and_reduce_hooks(
+        self, wgrad_accumulation_and_reduce_hook: Callable[[], Any]
+    ) -> None:
+        """Have `backward_dw` call this when it is done. Megatron lends `wgrad_store` to an op, but not these."""
+        self._wgrad_hooks += (wgrad_accumulation_and_reduce_hook,)
+
+    def _trigger_wgrad_accumulation_and_reduce_hooks(self) -> None:
+        for hook in self._wgrad_hooks:
+            hook()
+
+    def need_backward_dw(self) -> bool:
+        return self.wgrad_store.delay_wgrad_compute()
+
+    def backward_dw(self) -> None:
+        """Under `delay_wgrad_compute`, compute the weight gradients of the oldest backward pass that owes them."""
+        if isinstance(self.wgrad_store, WeightGradStore) and self.wgrad_store.enabled:
+            super().backward_dw()
+            self._trigger_wgrad_accumulation_and_reduce_hooks()
+
+    def _checked_parameters(self) -> tuple[list[Tensor], Parameters]:
+        """The weights and then the biases. Checking each in Python would take longer than the GPU takes for a step."""
+        names = self._operand_names()
+        found: list[Any] = list(map(self._parameters.get, names))
+        for guard, known in self._known:
+            if guard.check(*found):
+                return found, known
+        found = [parameters.readable(name, getattr(self, name)) for name in names]
+        for guard, known in self._known:
+            if guard.check(*found):
+                return found, known
+        known = parameters.describe(names, found, self._num_gemms)
+        guard = _TensorGuards(*found, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        vars(self)["_known"] = (guard, known), *self._known[:3]
+        return found, known
+
+    def _grouped_quantizers(self, device: torch.device, is_first_microbatch: bool | None) -> Any:
+        """None if the experts must run apart."""
+        if not (key := local.autocast.key):
+            if is_first_microbatch:
+                self._state.forget()  # the weights have changed, and there is no recipe to cache them under
+            return quantizers.UNQUANTIZED
+        first, (known, resolved) = self._state.quantizers(key, device), self._resolved
+        if first is not known:
+            vars(self)["_resolved"] = first, (resolved := quantizers.resolve(self._state, key, device))
+        return resolved and resolved[capture.session.flag if capture.session else is_first_microbatch]
+
+    def _grouped_sink(self, weights: Sequence[Tensor], is_first_microbatch: bool | None) -> GroupedSink | None:
+        store = self.wgrad_store
+        if not (self.fuse_wgrad_accumulation or store.delay_wgrad_compute()):
+            return None
+        kind = GroupedSink if isinstance(store, WeightGradStore) else ForeignSink
+        return kind(weights, self.fuse_wgrad_accumulation, bool(is_first_microbatch), store)
+
+    def _call(
+        self,
+        inp: Tensor,
+        operands: tuple[list[Tensor], Parameters],
+        dtypes: tuple[torch.dtype, torch.dtype | None],
+        splits: Tensor,
+        is_first_microbatch: bool | None = None,
+        scales: Tensor | None = None,
+        buffers: tuple[Any, Any] = (None, None),
+    ) -> Call:
+        """A call on checked arguments, for an input with the leading dimensions of `inp`.
+
+        `dtypes` are the output's type and that of the input's gradient, if one is wanted. `buffers` take those two.
+        """
+        (tensors, p), (dtype, x_dtype), training = operands, dtypes, torch.is_grad_enabled()
+        if recorder.active:
+            recorder.refuse()
+        tensors, lead = tensors if self.apply_bias else tensors[: p.weights], tuple(inp.shape)[:-1]
+        x_dtype, weight_dtype = x_dtype if training else None, p.dtype if training and p.trains_weights else None
+        bias_dtype = p.trained_bias if training and self.apply_bias else None
+        scales_dtype = scales.dtype if training and scales is not None and scales.requires_grad else None
+        sink = self._grouped_sink(tensors[: p.weights], is_first_microbatch) if weight_dtype else None
+        q = self._grouped_quantizers(p.device, is_first_microbatch)
+        facts = p, (lead, p.groups, p.n, p.k), math.prod(lead), dtype, x_dtype, weight_dtype, bias_dtype, scales_dtype
+        if (q is None or watch.wrap) and (each := self._each(inp, is_first_microbatch, q is None)):
+            layer: GroupedLayer = (apart := LayersApart(quantizers.UNQUANTIZED, *facts, sink, buffers[1]))
+            apart.divide(each, tensors, splits)
+        else:
+            layer = GroupedLayer(q, *facts, sink, buffers[1])
+            if x_dtype and (not weight_dtype or (p.quantized and is_first_microbatch is None)):
+                layer.defer_weight_columns()
+        return Call(layer, splits, buffers[0], scales, tensors)
+
+    def _each(self, inp: Tensor, is_first_microbatch: bool | None, needed: bool) -> list[Any]:
+        """Each expert's own quantizers; none if they are not `needed`, and `tek.debug` has changed none."""
+        each = [self._quantizers(inp, is_first_microbatch, gemm) for gemm in range(self._num_gemms)]
+        key, own = local.autocast.key, self._state.quantizers
+        usual = [own(key, inp.device, is_first_microbatch, gemm) if key else UNQUANTIZED for gemm in range(len(each))]
+        return each if needed or any(q is not other for q, other in zip(each, usual, strict=True)) else []

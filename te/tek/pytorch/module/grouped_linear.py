@@ -1,0 +1,183 @@
+"""`GroupedLinear`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tek.common import environment
+from tek.common.roles import QuantizerRole
+from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
+from tek.pytorch.experts.functions import grouped_linear
+from tek.pytorch.experts.layer import operand
+from tek.pytorch.experts.parameters import output_type
+from tek.pytorch.experts.splits import as_splits, destination
+from tek.pytorch.mode import local
+from tek.pytorch.module import checks
+from tek.pytorch.module.grouped import MAX_EXPERTS, GroupedModule
+from tek.pytorch.module.weighted import initializer
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
+from tek.pytorch.traced import UNTRACED, Result, compilable, exporting
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def _share(name: str, size: int, ranks: int) -> int:
+    if size % ranks:
+        raise ValueError(f"{name} is {size}; accepted: a multiple of tp_size, {ranks}")
+    return size // ranks
+
+
+class GroupedLinear(GroupedModule):
+    """`num_gemms` linear layers, each for its own range of the input's rows, in launches that they all share.
+
+    `parallel_mode` and `tp_size` only divide the weights: the collectives belong to the dispatch and the combination of
+    the tokens. `use_grouped_tensor`, `ub_name` and `save_original_input` are performance hints, and are ignored.
+    """
+
+    #: Megatron reads these before the first call.
+    fp8 = fp8_calibration = False
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: torch.device | str = DEFAULT_DEVICE,
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        single_grouped_weight: bool = False,
+        single_grouped_bias: bool = False,
+        name: str | None = None,
+        use_grouped_tensor: bool | None = None,
+    ) -> None:
+        self._num_gemms = self.num_gemms = checks.size("num_gemms", num_gemms, MAX_EXPERTS)
+        super().__init__(name, bias, return_bias, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
+        if ub_overlap_rs or ub_overlap_ag:
+            raise ValueError("ub_overlap_rs or ub_overlap_ag is set, but this layer sends nothing; accepted: False")
+        if use_grouped_tensor is None:
+            use_grouped_tensor = environment.flag("NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM")
+        elif not isinstance(use_grouped_tensor, bool):
+            raise TypeError(f"use_grouped_tensor is {use_grouped_tensor!r}; accepted: None, True, False")
+        self.use_grouped_tensor, self.save_original_input = use_grouped_tensor, save_original_input
+        self.init_method = self._method = initializer("init_method", init_method)
+        self.rng_tracker_name, self.ub_name = rng_tracker_name, ub_name
+        self.param_init_meta: dict[str, Any] = {}  # Megatron removes the entries of weights that it supplies itself
+        self._divide(in_features, out_features, parallel_mode, tp_group, tp_size)
+        self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        dtype, place = checks.parameter_type(params_dtype), resolve_device(device)
+        self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, place)
+        for absent in () if self.use_bias else self.bias_names:
+            setattr(self, absent, torch.empty(0, dtype=dtype, device=place))
+        self.reset_parameters()
+
+    def _divide(self, in_features: int, out_features: int, mode: str | None, group: Any, ranks: int) -> None:
+        self.parallel_mode = checks.choice("parallel_mode", mode, (None, "column", "row"))
+        ranks = checks.size("tp_size", ranks if group is None else torch.distributed.get_world_size(group))
+        if mode == "row" and ranks > 1 and self.apply_bias:
+            raise ValueError(
+                f"bias is True, and each of {ranks} ranks would add it to its part of the sum; "
+                "accepted with parallel_mode='row': bias=False, or return_bias=True"
+            )
+        self.tp_group, self.tp_size = group, ranks
+        self.in_features = _share("in_features", checks.size("in_features", in_features), ranks if mode == "row" else 1)
+        out_features = checks.size("out_features", out_features)
+        self.out_features = _share("out_features", out_features, ranks if mode == "column" else 1)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        ranks = self.tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)
+        if self.parallel_mode and ranks != self.tp_size:
+            raise ValueError(
+                f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the weights"
+            )
+        self.tp_group = tp_group
+
+    def set_tensor_parallel_attributes(self, defer_init: bool = False) -> None:
+        """Mark the parameters with how they are divided, for Megatron."""
+        row = self.parallel_mode == "row"
+        for name, parameter in () if defer_init else self._parameters.items():
+            if parameter is None or name not in self._operand_names():
+                continue
+            if name.startswith("weight") or self.parallel_mode == "column":
+                dim = int(row) + name.isalpha()
+                vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
+            elif row:
+                vars(parameter).update(sequence_parallel=self.sequence_parallel)
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialize the weights with `init_method`, and the biases with zeros."""
+        super().reset_parameters(defer_init)
+        self.set_tensor_parallel_attributes(defer_init)
+
+    def make_grouped_weights(self, defer_init: bool = False) -> None:
+        """Replace `weight0`, `weight1` and so on by one `weight`, and with `single_grouped_bias`, the biases too."""
+        if not defer_init:
+            self._make_grouped()
+            self.set_tensor_parallel_attributes()
+
+    def get_quantizer_roles(self, *, fwd: bool, num_quantizers: int) -> list[QuantizerRole | None]:
+        """What a `CustomRecipe`'s factory is told of each slot: a linear layer's slots, for each expert in turn."""
+        return [*self._linear_roles(fwd) * self.num_gemms][:num_quantizers]
+
+    def _output(self, inp: Any, m_splits: Any, is_first_microbatch: bool | None, out: Any, dgrad_out: Any) -> Tensor:
+        checks.microbatch_flag(is_first_microbatch)
+        inp, operands = operand(inp, "inp"), self._checked_parameters()
+        p, shape = operands[1], tuple(inp.shape)
+        dtype = output_type(inp, p)
+        if inp.is_meta:
+            return inp.new_empty(*shape[:-1], p.n, dtype=dtype)
+        splits = as_splits("m_splits", m_splits, p.groups, inp.numel() // p.k, p.device)
+        if out is not None:
+            out = destination("out", out, (*shape[:-1], p.n), dtype, p.device)
+        if dgrad_out is not None:
+            dgrad_out = destination("dgrad_out", dgrad_out, shape, inp.dtype, p.device)
+        self.__dict__.update(forwarded_at_least_once=True, fp8=bool(local.autocast.key))
+        dtypes = dtype, inp.dtype if inp.requires_grad else None
+        return grouped_linear(
+            inp, self._call(inp, operands, dtypes, splits, is_first_microbatch, None, (out, dgrad_out))
+        )
+
+    def _result(self, inp: Any, m_splits: Any, is_first_microbatch: Any, out: Any, dgrad_out: Any) -> Result | str:
+        if out is not None or dgrad_out is not None or isinstance(inp, GroupedTensor):
+            return UNTRACED
+        return Result((*inp.shape[:-1], self.out_features), checks.autocast_type(inp) or inp.dtype)
+
+    def _exported(self, *arguments: Any) -> Any:
+        raise NotImplementedError("GroupedLinear has no ONNX form; accepted in onnx_export: other modules")
+
+    _traced_output = compilable(_result, _exported)(_output)
+
+    def forward(
+        self,
+        inp: Tensor,
+        m_splits: Sequence[int] | Tensor,
+        is_first_microbatch: bool | None = None,
+        out: Tensor | None = None,
+        dgrad_out: Tensor | None = None,
+    ) -> Any:
+        """The output or, with `return_bias`, (the output without the biases, the biases).
+
+        `m_splits` says how many rows each expert takes. A tensor may add up to fewer than there are: the rest give
+        zeros. `is_first_microbatch` is as in `Linear`. `out` and `dgrad_out` take the output and the input's gradient.
+        """
+        compute = self._traced_output if _is_compiling() or exporting.on else self._output
+        y = compute(inp, m_splits, is_first_microbatch, out, dgrad_out)
+        if not self.return_bias:
+            return y
+        biases = [getattr(self, name).to(y.dtype) for name in self.bias_names]
+        return y, biases[0] if self.bias_names == ["bias"] else biases
