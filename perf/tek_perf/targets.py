@@ -37,6 +37,8 @@ _HOPPER = {
     "graphed small-bf16 / te": 1.0,
     "graphed small-bf16 / its kernels": 1.1,
     "ops mlp / LayerNormMLP": 1 / 1.03,
+    "grouped linear 32 fp8 / te": 4.0,
+    "grouped linear 32 fp8 / grouped BF16": 1.1,
     "compiled / eager": 1.0,
     **{
         f"jax layer {size}-{recipe} / {rival}": target

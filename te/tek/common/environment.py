@@ -65,9 +65,9 @@ VARIABLES = {
     "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": Variable(
         "0", (), "TE's checkpoints load without it, and a pickle that would run code is always refused"
     ),
-    "NVTE_GROUPED_LINEAR_SINGLE_PARAM": Variable("0", (), "tek has no GroupedLinear"),
+    "NVTE_GROUPED_LINEAR_SINGLE_PARAM": Variable("0", _PYTORCH, "needs no action: the arguments suffice"),
     "NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM": Variable(
-        "", (), "it is deprecated; pass use_grouped_tensor=True or False to GroupedLinear", (), FutureWarning
+        "", _PYTORCH, "pass use_grouped_tensor=True or False to GroupedLinear", _FLAG, FutureWarning
     ),
 }
 _UNKNOWN = Variable("", (), "tek does not know it")
@@ -106,6 +106,8 @@ def check(frontend: str) -> None:
     for name in sorted(name for name in os.environ if name.startswith("NVTE_") and not name.startswith(_BUILD)):
         variable = VARIABLES.get(name, _UNKNOWN)
         given = value(name) if name in VARIABLES else os.environ[name]
-        if given != variable.default and frontend not in variable.honoured:
+        if given != variable.default and variable.category is FutureWarning:
+            _warn_once(name, f", and is deprecated; {variable.note}", FutureWarning)
+        elif given != variable.default and frontend not in variable.honoured:
             reason = f"it is for tek.{variable.honoured[0]}" if variable.honoured else variable.note
             _warn_once(name, f", which has no effect in tek.{frontend}: {reason}", variable.category)

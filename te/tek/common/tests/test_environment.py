@@ -53,7 +53,7 @@ def test_a_value_that_is_not_accepted_is_named_and_the_default_holds(monkeypatch
     assert not warned(*FRONTENDS)
 
 
-@pytest.mark.claim("te-2.19", 3224, untested="use_grouped_tensor, since there is no GroupedLinear")
+@pytest.mark.claim("te-2.19", 3224)
 @pytest.mark.parametrize("given", ["0", "1"])
 def test_choosing_the_grouped_gemm_by_a_variable_is_deprecated(monkeypatch, given):
     monkeypatch.setenv("NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM", given)

@@ -1,9 +1,10 @@
 """TE's modules."""
 
+from tek.pytorch.module.grouped_linear import GroupedLinear
 from tek.pytorch.module.layernorm import LayerNorm
 from tek.pytorch.module.layernorm_linear import LayerNormLinear
 from tek.pytorch.module.layernorm_mlp import LayerNormMLP
 from tek.pytorch.module.linear import Linear
 from tek.pytorch.module.rmsnorm import RMSNorm
 
-__all__ = ["LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"]
+__all__ = ["GroupedLinear", "LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"]
