@@ -46,6 +46,10 @@ _HOPPER = {
         for recipe in ("delayed", "current")
         for rival, target in {"flax BF16": 1.4, "flax FP8": 1.08, "PyTorch's kernels": 1.05}.items()
     },
+    "grouped forward 32 fp8 / grouped BF16": 1.75,
+    "grouped dgrad 32 fp8 / grouped BF16": 1.5,
+    "grouped wgrad 32 fp8 / grouped BF16": 1.5,
+    "jax grouped gemm / PyTorch's kernels": 1.1,
     "kernel / device copy": 0.85,
     "kernel / te": 1.0,
     "permute 32 / device copy": 0.8,

@@ -25,7 +25,17 @@ from tek_kernels.quantize import QUANTIZE, Output, Quantize
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_kernels.spec import QuantSpec
-from tek_validation.parity import catalogue, flash, flash_model, gated_delta, optimizers, rope, routing, samples
+from tek_validation.parity import (
+    catalogue,
+    flash,
+    flash_model,
+    gated_delta,
+    grouped_gemm,
+    optimizers,
+    rope,
+    routing,
+    samples,
+)
 from tek_validation.parity.producers import Maker
 
 Inputs = dict[str, np.ndarray]
@@ -133,5 +143,6 @@ def calls() -> Calls:
         yield from some()
     yield from gated_delta.ragged_calls()
     yield from routing.calls()
+    yield from grouped_gemm.ragged_calls()
     for call in optimizers.CALLS.values():
         yield call.op, call.options, call.inputs()
