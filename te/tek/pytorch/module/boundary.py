@@ -11,7 +11,7 @@ from tek.pytorch.handle import handle_of
 from tek.pytorch.mode import MODES, run_while_tracing, untraced
 from tek.pytorch.state import SLOTS, LayerState
 from tek.pytorch.tensor import Float8CurrentScalingQuantizer
-from tek.pytorch.tensor.base import StraightThrough, plain
+from tek.pytorch.tensor.base import QuantizedTensor, StraightThrough, plain
 from tek.pytorch.tensor.specs import quantizer_for
 from tek.pytorch.tensor.storage import public_arrays
 from tek.pytorch.traced_tensor import FORMATS, format_of, is_traceable
@@ -36,7 +36,7 @@ class _QuantizedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, quantize: Callable[..., Tensor], *arguments: Any) -> Tensor:
         ctx.quantize, ctx.arguments = quantize, arguments
-        return plain(x, "inp").detach()
+        return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,7 +51,9 @@ def quantize_output(y: Tensor, state: LayerState, key: str) -> Tensor:
 @untraced
 def quantize_gradient(x: Tensor, state: LayerState, key: str) -> Tensor:
     """x, unchanged, but its gradient arrives quantized."""
-    return x if MODES[key].calibrating else _QuantizedGradient.apply(x, _quantize, state, key, "grad_input")
+    return (
+        x if MODES[key].calibrating else _QuantizedGradient.apply(plain(x, "inp"), _quantize, state, key, "grad_input")
+    )
 
 
 def _buffers(x: Tensor, handle: Tensor, key: str, slot: str, name: str) -> list[Tensor]:
@@ -77,7 +79,8 @@ _OPS = {
 
 
 def _traced_quantize(x: Tensor, handle: Tensor, key: str, slot: str, name: str) -> Tensor:
-    return FORMATS[name].tensor(_OPS[slot](plain(x, slot), handle, key, slot, name), x.shape, x.dtype)
+    x = x.dequantize() if isinstance(x, QuantizedTensor) else x
+    return FORMATS[name].tensor(_OPS[slot](x, handle, key, slot, name), x.shape, x.dtype)
 
 
 def _traced_boundary(x: Tensor, *arguments: Any) -> Tensor:
