@@ -49,7 +49,13 @@ def _publish(state: tl.tuple, copies: tl.tuple, group: tl.tensor, sizes: tl.tupl
 
 @triton.jit
 def _quantize(
-    x: tl.tensor, place: tl.tuple, state: tl.tuple, copies: tl.tuple, sizes: tl.tuple, steps: tl.tuple, JOB: tl.constexpr
+    x: tl.tensor,
+    place: tl.tuple,
+    state: tl.tuple,
+    copies: tl.tuple,
+    sizes: tl.tuple,
+    steps: tl.tuple,
+    JOB: tl.constexpr,
 ) -> None:
     """`steps` are those between stacked groups' arrays. What `_publish` writes is left out."""
     SPEC: tl.constexpr = JOB.spec
@@ -57,14 +63,8 @@ def _quantize(
     stripes, data_step, row_step, col_step = steps
     stacked = 0 if JOB.ragged else group.to(tl.int64)
     row_bytes = sizes[1] // 32 * 16 if SPEC.fmt == "e2m1" else sizes[1]
-    row_data, row_scale, row_amax, col_data, col_scale = None, None, None, None, None
-    if copies[0][0] is not None:
-        row_data = copies[0][0] + (shift * row_bytes if JOB.ragged else stacked * data_step)
-        row_scale = copies[0][1] + stacked * row_step if SPEC.block > 0 else None
-        row_amax = copies[0][2] + stacked * sizes[0] if SPEC.row_scaled else None
-    if copies[1][0] is not None:
-        col_data = copies[1][0] + stacked * data_step
-        col_scale = copies[1][1] + stacked * col_step if SPEC.block > 0 else None
+    row_start = shift * row_bytes if JOB.ragged else stacked * data_step
+    row, col = copies
     own, own_t = _amax_offsets(group, sizes, JOB)
     quantizing_store(
         x,
@@ -72,11 +72,19 @@ def _quantize(
         col0,
         sizes[0],
         sizes[1],
-        (None if state[0] is None else state[0] + own, state[1], None, 0 if JOB.ragged else group * stripes * STRIPE),
+        (None if state[0] is None else state[0] + own, state[1], None if JOB.ragged else group * stripes * STRIPE),
         None if state[3] is None else state[3] + own,
         None if state[2] is None else state[2] + own_t,
-        (row_data, row_scale, row_amax),
-        (col_data, col_scale, None),
+        (
+            None if row[0] is None else row[0] + row_start,
+            None if row[0] is None or SPEC.block == 0 else row[1] + stacked * row_step,
+            None if row[0] is None or not SPEC.row_scaled else row[2] + stacked * sizes[0],
+        ),
+        (
+            None if col[0] is None else col[0] + stacked * data_step,
+            None if col[0] is None or SPEC.block == 0 else col[1] + stacked * col_step,
+            None,
+        ),
         None,
         SPEC,
         JOB.cap,
@@ -88,7 +96,13 @@ def _quantize(
 
 @triton.jit
 def _store(
-    x: tl.tensor, place: tl.tuple, state: tl.tuple, outputs: tl.tuple, sizes: tl.tuple, steps: tl.tuple, JOB: tl.constexpr
+    x: tl.tensor,
+    place: tl.tuple,
+    state: tl.tuple,
+    outputs: tl.tuple,
+    sizes: tl.tuple,
+    steps: tl.tuple,
+    JOB: tl.constexpr,
 ) -> None:
     """Write a tile to whichever of (out, the row copy, the column copy, dbias_parts) there are."""
     group, row0, col0, shift, end, width = place
@@ -154,9 +168,10 @@ def _clear(out: tl.tensor, dprobs_parts: tl.tensor, place: tl.tuple, JOB: tl.con
         row = row0 + tl.arange(0, JOB.tile_rows)
         tl.store(dprobs_parts + row, 0.0, mask=row < end)
     if out is not None:
-        TILES: tl.constexpr = 1 + JOB.paired
-        zeros = narrow(tl.zeros((JOB.tile_rows, JOB.tile_cols * TILES), tl.float32), JOB.element, JOB.arch)
-        store_tile(out + shift * width, zeros, row0, col0 * TILES, end, width)
+        ROWS: tl.constexpr = JOB.tile_rows
+        COLS: tl.constexpr = JOB.tile_cols * (1 + JOB.paired)
+        zeros = narrow(tl.zeros((ROWS, COLS), tl.float32), JOB.element, JOB.arch)
+        store_tile(out + shift * width, zeros, row0, col0 * (1 + JOB.paired), end, width)
 
 
 @triton.jit
@@ -199,7 +214,10 @@ def grouped_kernel(
     Reads its inputs once from memory. Writes 1 byte an element for each FP8 copy, and 9/16 for each NVFP4 copy.
     """
     inputs, state = (x, table, grad, probs, cols), (scale, seed, amax_t, amax, waiting)
-    copies, sizes = ((row_data, row_scale, row_amax), (col_data, col_scale, col_amax)), (stored_rows, stored_cols, stride)
+    copies, sizes = (
+        ((row_data, row_scale, row_amax), (col_data, col_scale, col_amax)),
+        (stored_rows, stored_cols, stride),
+    )
     index = tiles - 1 - tl.program_id(0) if JOB.measuring else tl.program_id(0)
     if index < tiles:
         group, measures, row0, shift, end = locate(steps, index, across, rows, stripes, JOB.ragged, JOB.tile_rows)
@@ -209,12 +227,13 @@ def grouped_kernel(
             if found[0] < groups:
                 prefetch(inputs, found, later % across * JOB.tile_cols, JOB)
         place = group, row0, index % across * JOB.tile_cols, shift, end, cols * (1 + (JOB.mixed or JOB.paired))
-        parts = None if dprobs_parts is None else dprobs_parts + (index % across).to(tl.int64) * rows + shift
+        if dprobs_parts is not None:
+            dprobs_parts += (index % across).to(tl.int64) * rows + shift
         if group < groups:
-            outputs = out, copies[0], copies[1], dbias_parts, parts
+            outputs = out, copies[0], copies[1], dbias_parts, dprobs_parts
             _work(inputs, place, measures, state, outputs, sizes, (stripes, data_step, row_step, col_step), JOB)
         elif group == groups:
-            _clear(out, parts, place, JOB)
+            _clear(out, dprobs_parts, place, JOB)
     elif JOB.publishes:
         if waiting is not None:
             wait_until_measured(waiting, index - tiles, JOB.arch)

@@ -34,6 +34,7 @@ class Job:
     interleave: int
     mixed: bool  # a tile of a gated gradient has columns of both halves
     paired: bool  # or else a program makes a tile in each
+    together: bool  # a tile's columns are mapped to others of x, and runs of 8 stay side by side
     rounded: bool
     measuring: bool
     tile_rows: int
@@ -44,6 +45,7 @@ class Job:
     evict_first: str = ""  # the cache policies of a measuring read, of any other, and of the copies' stores
     evict_last: str = ""
     evict_stores: str = ""
+    once: bool = False
 
     @property
     def element(self) -> Any:
@@ -157,10 +159,13 @@ class Planner:
         groups = self.groups
         paired = groups.halves and not groups.interleave and groups.cols > 0 and groups.cols % max(tile.cols, 128) == 0
         mixed = groups.halves and not paired
-        source = groups.dtype, groups.ragged, groups.activation, groups.interleave, mixed, paired
+        together = groups.interleave % 8 == 0 if groups.interleave else mixed and groups.cols % 16 == 0
+        source = groups.dtype, groups.ragged, groups.activation, groups.interleave, mixed, paired, together
         ahead = tile.ahead if self.arch and not (mixed or groups.interleave) else 0
         rounded = rounded and groups.activation is not None
-        return Job(self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, self.arch)
+        return Job(
+            self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, self.arch, once=tiles.ONCE[0]
+        )
 
     def _across(self, job: Job) -> int:
         width = self.groups.width
@@ -197,6 +202,7 @@ class Planner:
             multiples=("stored_rows", "stored_cols", "data_step", *aligned, *["cols"] * (groups.cols % 16 == 0)),
             unaligned=_UNALIGNED,
             strides=steps,
+            registers=tiles.REGS[0],
         )
         self.launches.append(launch)
 

@@ -41,9 +41,11 @@ def _load(
     x: tl.tensor, place: tl.tuple, stride: tl.tensor, sources: tl.tensor, JOB: tl.constexpr, EVICT: tl.constexpr
 ) -> tl.tensor:
     _, row0, col0, _, end, width = place
-    ONCE: tl.constexpr = JOB.activation is not None
+    ONCE: tl.constexpr = JOB.activation is not None or JOB.once
     ROWS: tl.constexpr = JOB.tile_rows
-    return load_tile(x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT)
+    return load_tile(
+        x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT
+    )
 
 
 @triton.jit
@@ -55,7 +57,11 @@ def _columns(col: tl.tensor, cols: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
         source, second = col // (2 * RUN) * RUN + col % RUN, col // RUN % 2 == 1
     elif JOB.mixed:
         source, second = col - tl.where(col < cols, 0, cols), col >= cols
-    return source, (source // RUN * (2 * RUN) + source % RUN if RUN > 0 else source), second
+    gate = source // RUN * (2 * RUN) + source % RUN if RUN > 0 else source
+    if JOB.together:  # Triton cannot tell by itself
+        source = tl.max_contiguous(tl.multiple_of(source, 8), 8)
+        gate = tl.max_contiguous(tl.multiple_of(gate, 8), 8)
+    return source, gate, second
 
 
 @triton.jit

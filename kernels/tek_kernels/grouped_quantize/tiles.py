@@ -26,3 +26,7 @@ def tile_for(kind: str, arch: int, producer: str) -> Tile:
     """`tek tune` times the ungrouped kernels, so its tables do not apply here."""
     table, key = table_for(arch), f"{producer} {kind}".lstrip()
     return TILES.get(key) or table.get(key) or TILES.get(kind) or table[kind]
+
+
+ONCE = [False]
+REGS: list[int | None] = [None]

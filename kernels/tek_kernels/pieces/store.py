@@ -94,7 +94,7 @@ def _encode(
 ) -> tl.tuple:
     """The codes and inverse scales of one copy's tile. `state` is the pointers (scale, seed, origin).
 
-    A fourth member of `state` is a number of rows to add to the origin.
+    The origin may instead be a number, the matrix's first row.
     """
     if SPEC.block == 0:
         if SPEC.scaling == "delayed":
@@ -110,9 +110,10 @@ def _encode(
         largest = tl.load(tensor_amax + index, mask=inside, other=0.0)
         if SPEC.stochastic:
             if state[2] is not None:
-                row0, col0 = row0 + tl.load(state[2] + SIDE), col0 + tl.load(state[2] + (1 - SIDE))
-            if len(state) > 3:
-                row0, col0 = row0 + state[3] * (1 - SIDE), col0 + state[3] * SIDE
+                if state[2].dtype.is_ptr():
+                    row0, col0 = row0 + tl.load(state[2] + SIDE), col0 + tl.load(state[2] + (1 - SIDE))
+                else:
+                    row0, col0 = row0 + state[2] * (1 - SIDE), col0 + state[2] * SIDE
             noise = nvfp4.noise(state[1], row0, col0, x.shape[0], x.shape[1], SIDE)
             codes, inverse = _encode_blocks(x, largest, noise, SPEC, CAP, ARCH)
         else:

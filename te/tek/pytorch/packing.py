@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from tek_kernels.grouped_quantize.layout import ragged_arrays, stacked_arrays
 from tek_kernels.layout import copy_arrays
 from tek_kernels.plan import Array, round_up
 from tek_kernels.spec import QuantSpec
@@ -34,3 +35,15 @@ class Pack:
 def copy_pack(spec: QuantSpec, rows: int, cols: int) -> Pack:
     """The row copy of a [rows, cols] matrix, which is also the column copy of its transpose."""
     return Pack(copy_arrays(spec, rows, cols, "row"))
+
+
+@functools.lru_cache(maxsize=512)
+def ragged_pack(spec: QuantSpec, groups: int, rows: int, cols: int, side: str) -> Pack:
+    """A copy of a [rows, cols] matrix whose rows are in groups."""
+    return Pack(ragged_arrays(spec, groups, rows, cols, side))
+
+
+@functools.lru_cache(maxsize=512)
+def stacked_pack(spec: QuantSpec, groups: int, rows: int, cols: int, side: str) -> Pack:
+    """A copy of [groups, rows, cols]."""
+    return Pack(stacked_arrays(spec, groups, rows, cols, side))

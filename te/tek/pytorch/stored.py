@@ -7,29 +7,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tek.pytorch import recompute
-from tek.pytorch.casting import Caster, Form, Multiplies, Quantizers
+from tek.pytorch.casting import Caster, Multiplies, Quantizers
 from tek.pytorch.mixed import Split, values
 from tek.pytorch.offload import mark_not_offload
-from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import QuantizedTensor
-from tek.pytorch.tensor.packed import packed, packed_spec, transposed
-from tek_kernels.spec import QuantSpec
-
-
-@cached
-def _alike(stored: QuantSpec, form: QuantSpec, device: torch.device) -> bool:
-    """A per-tensor copy carries its scale, so it does not matter how that was chosen."""
-    return (stored.fmt, stored.block) == (form.fmt, form.block) and (
-        not form.block or packed_spec(stored, device) == form
-    )
-
-
-def _holds(weight: QuantizedTensor, side: str, form: Form) -> bool:
-    """Whether the weight has this copy, as a caster of `form` would make it."""
-    part = weight._part(side)
-    if form is None or part is None or "scale" not in part._COPIES[side] or not part._is_built_in():
-        return False
-    return _alike(part._maker_spec(), form, weight.device)
+from tek.pytorch.tensor.packed import holds, packed, transposed
 
 
 class _Dequantizing:
@@ -59,7 +41,7 @@ class _Stored:
         copies = [packed(x._part("row"), "row", forms[0])]
         if col and self.lazy:
             copies *= 2
-        elif col and _holds(x, "col", forms[1]):
+        elif col and holds(x, "col", forms[1]):
             copies.append(packed(x._part("col"), "col", forms[1]))
         elif col:
             copies += self._columns.cast(x._dequantized(x.dtype, x._sides()[-1]), rows, cols, False, True, None)
@@ -107,7 +89,7 @@ def for_weight(q: Quantizers, weight: QuantizedTensor, dtype: torch.dtype) -> Qu
     caster = getattr(q.weight, "_fresh", q.weight)  # stored bytes need no cache
     primary = getattr(weight._quantizer, "_primary", False)
     follow_use(weight)
-    if not (primary and isinstance(caster, Caster | Split) and _holds(weight, "row", caster.forms[0])):
+    if not (primary and isinstance(caster, Caster | Split) and holds(weight, "row", caster.forms[0])):
         quantizes = any(getattr(caster, "forms", ()))
         return q._replace(weight=_Dequantizing(q.weight, weight.dtype if quantizes else dtype))
     stored = _Stored(caster, q.dgrad, weight)

@@ -15,6 +15,8 @@ from tek.pytorch.tensor.float8_tensor import (
     Float8Tensor,
     Float8TensorStorage,
 )
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor, GroupedTensorStorage, _rebuild_grouped
+from tek.pytorch.tensor.grouped_tensor import group_quantize as group_quantize
 from tek.pytorch.tensor.hybrid_tensor import HybridQuantizedTensor, HybridQuantizedTensorStorage, HybridQuantizer
 from tek.pytorch.tensor.identity_tensor import IdentityQuantizer, IdentityTensor, IdentityTensorStorage
 from tek.pytorch.tensor.mxfp8_tensor import MXFP8Quantizer, MXFP8Tensor, MXFP8TensorStorage
@@ -30,6 +32,8 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "GroupedTensor",
+    "GroupedTensorStorage",
     "HybridQuantizedTensor",
     "HybridQuantizedTensorStorage",
     "HybridQuantizer",
@@ -48,4 +52,4 @@ __all__ = [
 ]
 
 # State dicts with quantized weights then load under `weights_only`. These only hold tensors and settings.
-torch.serialization.add_safe_globals([_rebuild, DType, *(globals()[name] for name in __all__)])
+torch.serialization.add_safe_globals([_rebuild, _rebuild_grouped, DType, *(globals()[name] for name in __all__)])

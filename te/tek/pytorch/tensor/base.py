@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from tek.pytorch.mode import untraced
 from tek.pytorch.tensor.storage import QuantizedTensorStorage, Shape, separated
+from tek.pytorch.tensor.storage.grouped_tensor_storage import GroupedTensorStorage
 from tek.pytorch.traced_tensor import Traceable
 
 aten = torch.ops.aten
@@ -212,15 +213,15 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
                 shape = torch.empty(first.shape, device="meta").view(args[1]).shape
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
-        return _through_values(func, args, kwargs)
+        return through_values(QuantizedTensor, func, args, kwargs)
 
 
 def _has_metadata(x: QuantizedTensor) -> bool:
     return type(x).get_metadata is not QuantizedTensorStorage.get_metadata
 
 
-def _through_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an op on dequantized values, and quantize whatever it wrote back into its owner."""
+def through_values(kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an op on the values of tensors of a `kind`, and quantize whatever it wrote back into its owner."""
     values: dict[int, tuple[QuantizedTensor, Tensor]] = {}
 
     def unwrap(x: QuantizedTensor) -> Tensor:
@@ -228,12 +229,12 @@ def _through_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             values[id(x)] = x, x._dequantized(x.dtype)
         return values[id(x)][1]
 
-    result = func(*tree_map_only(QuantizedTensor, unwrap, args), **tree_map_only(QuantizedTensor, unwrap, kwargs))
+    result = func(*tree_map_only(kind, unwrap, args), **tree_map_only(kind, unwrap, kwargs))
     for index, parameter in enumerate(func._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             written = args[index] if index < len(args) else kwargs.get(parameter.name)
-            tree_map_only(QuantizedTensor, lambda x: x.quantize_(unwrap(x)), written)
-            if isinstance(written, QuantizedTensor) and result is unwrap(written):
+            tree_map_only(kind, lambda x: x.quantize_(unwrap(x)), written)
+            if isinstance(written, kind) and result is unwrap(written):
                 result = written
     return result
 
@@ -259,7 +260,7 @@ def plain(x: Any, name: str) -> Tensor:
     """x as a tensor whose memory a kernel can read."""
     if type(x) in _ORDINARY:
         return x
-    if isinstance(x, QuantizedTensorStorage):
+    if isinstance(x, QuantizedTensorStorage | GroupedTensorStorage):
         return x.dequantize()
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}; accepted: a torch.Tensor")

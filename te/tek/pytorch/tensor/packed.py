@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.arrays import arrays_on
-from tek.pytorch.casting import for_device
+from tek.pytorch.casting import Form, for_device
 from tek.pytorch.packing import Pack, copy_pack
 from tek.pytorch.tensor.storage import QuantizedTensorStorage, matrix_shape
 from tek_kernels.dequantize.reference import unswizzle
@@ -23,7 +23,23 @@ def packed_spec(spec: QuantSpec, device: torch.device) -> QuantSpec:
     return for_device(replace(spec, transposed=True, swizzled=False), device)
 
 
-def _shared(arrays: dict[str, Tensor], pack: Pack) -> Tensor | None:
+@functools.lru_cache(maxsize=1024)
+def alike(stored: QuantSpec, form: QuantSpec, device: torch.device) -> bool:
+    """A per-tensor copy carries its scale, so it does not matter how that was chosen."""
+    return (stored.fmt, stored.block) == (form.fmt, form.block) and (
+        not form.block or packed_spec(stored, device) == form
+    )
+
+
+def holds(weight: QuantizedTensorStorage, side: str, form: Form) -> bool:
+    """Whether the weight has this copy, as a caster of `form` would make it."""
+    part = weight._part(side)
+    if form is None or part is None or "scale" not in part._COPIES[side] or not part._is_built_in():
+        return False
+    return alike(part._maker_spec(), form, weight.device)
+
+
+def shared(arrays: dict[str, Tensor], pack: Pack) -> Tensor | None:
     """The arrays' own memory, if they lie in it as in the pack."""
     data = arrays["data"]
     start, memory = data.data_ptr(), data.untyped_storage()
@@ -49,7 +65,7 @@ def packed(storage: QuantizedTensorStorage, side: str, spec: QuantSpec) -> Tenso
     sizes = math.prod(shape[:-1]), shape[-1]
     pack = copy_pack(spec, *(sizes if side == "row" else sizes[::-1]))
     arrays, flipped = storage._arrays(side), is_flipped(own, side)
-    if not flipped and own.swizzled == spec.swizzled and (memory := _shared(arrays, pack)) is not None:
+    if not flipped and own.swizzled == spec.swizzled and (memory := shared(arrays, pack)) is not None:
         return memory
     xp, scale = arrays_on(storage.device), arrays["scale"]
     arrays["data"] = arrays["data"].reshape(matrix_shape(own, arrays["data"].shape, side))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tek.common import recipe
 from tek.pytorch.casting import draw_seed
 from tek.pytorch.device import resolve_device
 from tek.pytorch.mode import untraced
@@ -18,6 +19,14 @@ from tek.pytorch.tensor.base import QuantizedTensor, StraightThrough, plain
 from tek.pytorch.tensor.storage import QuantizedTensorStorage, Shape, matrix_shape, public_arrays
 from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
 from tek_kernels.spec import QuantSpec
+
+_RECIPES = {
+    "delayed": recipe.DelayedScaling,
+    "current": recipe.Float8CurrentScaling,
+    "block": recipe.Float8BlockScaling,
+    "mx": recipe.MXFP8BlockScaling,
+    "nvfp4": recipe.NVFP4BlockScaling,
+}
 
 
 def _crop(x: Tensor, shape: Shape) -> Tensor:
@@ -53,6 +62,10 @@ class Quantizer:
 
     def _spec(self) -> QuantSpec:
         raise NotImplementedError(f"{type(self).__name__} must override quantize_impl")
+
+    def _get_compatible_recipe(self) -> type[recipe.Recipe] | None:
+        """The class of the recipe that makes such quantizers. Megatron asks a grouped tensor's for its format."""
+        return _RECIPES[self._spec().scaling] if self._has_spec() else None
 
     def _has_spec(self) -> bool:
         return type(self)._spec is not Quantizer._spec
