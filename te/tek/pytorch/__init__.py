@@ -31,7 +31,16 @@ from tek.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from tek.pytorch.export import onnx_export
 from tek.pytorch.graph import make_graphed_callables
 from tek.pytorch.model_init import fp8_model_init, quantized_model_init
-from tek.pytorch.module import GroupedLinear, LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from tek.pytorch.module import (
+    Fp8Padding,
+    Fp8Unpadding,
+    GroupedLinear,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+)
 from tek.pytorch.newton_schulz import CusolverMpCtx, newton_schulz, newton_schulz_tp
 from tek.pytorch.permutation import (
     moe_permute,
@@ -85,6 +94,8 @@ from tek.pytorch.utils import (
 )
 
 __all__ = [
+    "Fp8Padding",
+    "Fp8Unpadding",
     "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "CusolverMpCtx",

@@ -30,6 +30,7 @@ from tek_validation.parity import (
     flash,
     flash_model,
     gated_delta,
+    grouped_casts,
     grouped_gemm,
     optimizers,
     rope,
@@ -144,5 +145,6 @@ def calls() -> Calls:
     yield from gated_delta.ragged_calls()
     yield from routing.calls()
     yield from grouped_gemm.ragged_calls()
+    yield from grouped_casts.ragged_calls()
     for call in optimizers.CALLS.values():
         yield call.op, call.options, call.inputs()

@@ -1,5 +1,7 @@
 """TE's modules."""
 
+from tek.pytorch.module.fp8_padding import Fp8Padding
+from tek.pytorch.module.fp8_unpadding import Fp8Unpadding
 from tek.pytorch.module.grouped_linear import GroupedLinear
 from tek.pytorch.module.layernorm import LayerNorm
 from tek.pytorch.module.layernorm_linear import LayerNormLinear
@@ -7,4 +9,13 @@ from tek.pytorch.module.layernorm_mlp import LayerNormMLP
 from tek.pytorch.module.linear import Linear
 from tek.pytorch.module.rmsnorm import RMSNorm
 
-__all__ = ["GroupedLinear", "LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"]
+__all__ = [
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "RMSNorm",
+]
