@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch.global_state import FP8GlobalStateManager
 from tek.pytorch.mode import run_while_tracing
+from tek.pytorch.quantization import FP8GlobalStateManager
 from tek.pytorch.tensor.base import plain
 from tek_kernels.plan import round_up
 
