@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tek.pytorch.attention.context_parallel import dealing
+from tek.pytorch.attention.context_parallel.dealing import Whole
 from tek.pytorch.attention.inputs import running_totals
+from tek.pytorch.attention.rope import apply_rotary_pos_emb
 from tek.pytorch.constants import CPLoadBalancingStrategy
 from tek.pytorch.module import checks
 
@@ -41,27 +41,20 @@ class Context(NamedTuple):
         if self.balanced and tokens % 2:
             raise ValueError(f"{name} has {tokens} tokens; accepted with load balancing: two chunks of one size")
 
-    def angles(self, freqs: Tensor, tokens: int, packed: bool, starts: Any) -> tuple[Tensor, Tensor | None]:
-        """RoPE's table for this rank's tokens in their order, and for thd the bounds that make them one sequence.
-
-        `freqs` and `starts` are those of the whole sequences. A packed position beyond the table gives NaN.
-        """
-        whole, device = tokens * self.size, freqs.device
-        self.check_tokens("hidden_states", tokens)
-        if not packed and len(freqs) < whole:
-            raise ValueError(f"rotary_pos_emb has {len(freqs)} positions; accepted: the whole sequence's {whole}")
-        bounds = dealing.bounds_of(
-            running_totals("cu_seqlens", starts, whole, device) if packed else None, whole, device
-        )
+    def rotate(self, x: Tensor, freqs: Tensor, layout: str, interleaved: bool, bounds: Any) -> Tensor:
+        """RoPE of this rank's tokens. `freqs` and thd's `bounds` are those of the whole sequences."""
         if self.balanced:
-            index = dealing.dealt(bounds, whole, self.size, self.rank)
+            return apply_rotary_pos_emb(x, freqs, layout, None, interleaved, True, bounds, self.size, self.rank)
+        tokens, starts = x.shape[layout == "bshd"], None
+        if layout == "thd":
+            whole = running_totals("cu_seqlens", bounds, tokens * self.size, x.device)
+            starts, _, bounds = Whole(tokens * self.size, whole.diff(), whole, False).chunk(self.rank, self.size)
+            starts = starts * (bounds.diff() > 0)
+        elif len(freqs) < tokens * self.size:
+            raise ValueError(f"rotary_pos_emb has {len(freqs)} positions; accepted: all ranks' {tokens * self.size}")
         else:
-            index = torch.arange(self.rank * tokens, (self.rank + 1) * tokens, device=device)
-        if not packed:
-            return freqs[index], None
-        table = torch.cat([freqs, freqs.new_full((1, *freqs.shape[1:]), torch.nan)])
-        index = dealing.positions(bounds, index).clamp_(0, len(freqs))
-        return table[index] if tokens else freqs, dealing.bounds_of(None, tokens, device).int()
+            freqs = freqs[self.rank * tokens :]
+        return apply_rotary_pos_emb(x, freqs, layout, starts, interleaved, True, bounds)
 
 
 def context_of(cp_group: Any, cp_comm_type: Any, strategy: Any) -> Context:

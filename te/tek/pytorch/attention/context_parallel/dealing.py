@@ -42,12 +42,6 @@ def halves(bounds: Tensor, tokens: int) -> Tensor:
     return torch.cat([share + starts[sequence], share + starts[sequence + 1]]).clamp_(0, max(tokens - 1, 0))
 
 
-def positions(bounds: Tensor, index: Tensor) -> Tensor:
-    """Of some tokens of a packed array, each in its own sequence. 0 for those before the first or after the last."""
-    sequence = _sequence_of(bounds, index)
-    return (index - bounds[sequence]) * ((sequence > 0) & (sequence < len(bounds) - 2))
-
-
 def check_divisible(name: str, starts: Tensor, chunks: int) -> None:
     """Values are checked only where reading them costs nothing."""
     if starts.is_cpu and (starts % chunks).any():

@@ -123,7 +123,7 @@ class DotProductAttention(TransformerEngineBaseModule):
 
     @property
     def fused_attention(self) -> torch.nn.Module:
-        """In TE, a child, on which Megatron puts a hook to work around strided gradients. Here none is needed or run."""
+        """A child in TE, which Megatron hooks to work around strided gradients. Here no hook is needed, or run."""
         return torch.nn.Module()
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
