@@ -188,7 +188,7 @@ def general_grouped_gemm(
     D_dtype: Any = None,
     single_output: bool = False,
 ) -> tuple[Sequence[Tensor], list[Any], list[Any]]:
-    """`general_gemm` of each pair, into each of `out`; with `single_output`, into the `m_splits` rows of its one tensor.
+    """`general_gemm` of each pair, into each of `out`; with `single_output`, into `m_splits` rows of its one tensor.
 
     Gives `out`, the biases or with `grad` their gradients, and GELU's inputs. The pairs may differ in shape and format,
     so each is a GEMM of its own: `GroupedLinear` shares its launches.

@@ -1,7 +1,7 @@
 """Experts that run one by one, each with the quantizers of a plain linear layer.
 
-This serves what no grouped kernel can: calibration, `tek.debug`, and custom recipes with quantizers of their own or with
-formats that differ. It reads the split sizes on the host.
+This serves what no grouped kernel can: calibration, `tek.debug`, and custom recipes with quantizers of their own or
+with formats that differ. It reads the split sizes on the host.
 """
 
 import functools
