@@ -66,6 +66,7 @@ def _gated_gemm(chain: Chain, a: Copy, b: Copy, specs: tuple[QuantSpec, ...], hi
     m, n, k = math.prod(layer.m), math.prod(b["data"].shape[:-1]), b["data"].shape[-1]
     if (
         any(spec.block for spec in specs)
+        or (chain.second or layer if backward else layer).overlap
         or why_not(chain.activation, specs[0], specs[1], specs[2], layer.dtypes[0], backward)
         or a["data"].shape[:-1] != layer.m
         or n * (1 + backward) != math.prod(layer.n)

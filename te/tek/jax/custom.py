@@ -13,14 +13,11 @@ from tek.jax.arrays import JAX
 from tek.jax.autodiff import first_order
 from tek.jax.gemm import copy_of
 from tek.jax.linear import Layer, fold, next_state, next_states, sharing
+from tek.jax.product import turned
 from tek.jax.quantize.quantizer import Quantizer, QuantizerSet, Rounding
 from tek.jax.runner import run_on_tokens
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.quantize.nvfp4 import inverse_hadamard
-
-
-def _turned(x: jax.Array, lead: int) -> jax.Array:
-    return x.transpose(*range(lead, x.ndim), *range(lead))
 
 
 def _rounded(quantizer: Any, x: jax.Array, lead: int, axes: tuple[str, ...], dtype: Any) -> tuple[dict[str, Any], Any]:
@@ -38,7 +35,7 @@ def _rounded(quantizer: Any, x: jax.Array, lead: int, axes: tuple[str, ...], dty
     if spec.hadamard:
         col = inverse_hadamard(JAX, col.reshape(-1, col.shape[-1]), spec.signs).reshape(col.shape).astype(dtype)
     size = tuple(map(slice, x.shape))
-    return {"row": row[size], "col": _turned(col, rest)[size]}, results.get("amax")
+    return {"row": row[size], "col": turned(col, rest)[size]}, results.get("amax")
 
 
 def _contract(a: jax.Array, b: jax.Array, depth: int, dtype: str, addend: Any = None) -> jax.Array:
@@ -59,7 +56,7 @@ def _forward(layer: Layer, x: jax.Array, kernel: jax.Array, bias: Any, q: Any) -
     xs, x_amax = _rounded(q.x, x, len(layer.m), layer.axes[0], dtype)
     kernels, kernel_amax = _rounded(q.kernel, kernel, lead, layer.axes[1], dtype)
     kernels["plain"] = kernel.astype(dtype)
-    kernels = {side: _turned(w, lead) if layer.transposed else w for side, w in kernels.items()}
+    kernels = {side: turned(w, lead) if layer.transposed else w for side, w in kernels.items()}
     if q.is_uniform:
         y = layer.multiply(q, layer.cast_input(q, x, False), layer.cast_kernel(q, kernel, False), bias)
     else:
@@ -81,11 +78,11 @@ def _backward(layer: Layer, residuals: Any, grad: jax.Array) -> tuple[Any, ...]:
     (x, kernel, amaxes, q), (x_dtype, kernel_dtype, bias_dtype) = residuals, layer.dtypes
     lead, grad = len(layer.m), first_order(grad)
     grads, amax = _rounded(None if q.backward_override else q.dgrad, grad, lead, layer.axes[2], x_dtype)
-    dx = _contract(grads["row"], _turned(kernel, len(layer.k)), len(layer.n), x_dtype)
+    dx = _contract(grads["row"], turned(kernel, len(layer.k)), len(layer.n), x_dtype)
     left, right = (grads["col"], x) if layer.transposed else (x, grads["col"])
     dbias = grad.sum(range(lead), jnp.float32).astype(bias_dtype) if bias_dtype else None
     amax = jnp.zeros(1, jnp.float32) if amax is None else amax
-    return dx, _contract(_turned(left, lead), right, lead, kernel_dtype), dbias, next_states(q, *amaxes, amax)
+    return dx, _contract(turned(left, lead), right, lead, kernel_dtype), dbias, next_states(q, *amaxes, amax)
 
 
 _linear.defvjp(lambda layer, x, kernel, *rest: _forward(layer, *first_order((x, kernel)), *rest), _backward)

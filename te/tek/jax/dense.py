@@ -13,6 +13,7 @@ from tek.jax import chain, custom, grouped, manual
 from tek.jax.checks import integers, shaped
 from tek.jax.cpp_extensions import CollectiveOpSet, noop_collective_op_set
 from tek.jax.linear import Layer, dtypes_of, fold, sharing
+from tek.jax.overlap import Overlap, overlap_of, unquantized
 from tek.jax.placement import on_any_mesh, product_spec, spec_of
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.reuse import for_one_use
@@ -83,7 +84,9 @@ def checked_quantizers(quantizers: QuantizerSet, **arrays: Any) -> QuantizerSet:
     return for_one_use(quantizers)
 
 
-def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, q: QuantizerSet) -> Any:
+def _contract(
+    summed: tuple[Dims, Dims], overlap: Overlap | None, x: jax.Array, kernel: jax.Array, bias: Any, q: QuantizerSet
+) -> Any:
     """Summed axes at the end of x, and at either end of the kernel, move nothing."""
     x_free, kernel_free = _others(summed[0], x.ndim), _others(summed[1], kernel.ndim)
     transposed = kernel_free + summed[1] == tuple(range(kernel.ndim))
@@ -91,7 +94,7 @@ def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: 
     m, n = fold(rows, (q.x, q.dgrad)), fold(cols, (q.kernel, q.dgrad))
     k = fold(_pick(x.shape, summed[0]), (q.x, q.kernel))
     axes = sharing(x), sharing(kernel), sharing(x, kernel, bias, q)
-    layer = Layer(m, k, n, dtypes_of(x, kernel, bias), axes, transposed)
+    layer = Layer(m, k, n, dtypes_of(x, kernel, bias), axes, transposed, overlap)
     x, bias = x.transpose(x_free + summed[0]).reshape(m + k), None if bias is None else bias.reshape(n)
     kernel = kernel.reshape(n + k) if transposed else kernel.transpose(summed[1] + kernel_free).reshape(k + n)
     if q.backward_override or not q.is_uniform:
@@ -99,8 +102,17 @@ def _contract(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: 
     return chain.apply(chain.Chain(layer), {"x": x, "kernel": kernel, "bias": bias}, (q,))["y"].reshape(rows + cols)
 
 
-def _plain(summed: tuple[Dims, Dims], x: jax.Array, kernel: jax.Array, bias: Any, _: QuantizerSet) -> jax.Array:
-    y = lax.dot_general(x, kernel.astype(x.dtype), (summed, ((), ())))
+def _plain(
+    summed: tuple[Dims, Dims], overlap: Overlap | None, x: jax.Array, kernel: jax.Array, bias: Any, _: QuantizerSet
+) -> jax.Array:
+    if overlap:
+        x, kernel = (
+            x.transpose(_others(summed[0], x.ndim) + summed[0]),
+            kernel.transpose(summed[1] + _others(summed[1], kernel.ndim)),
+        )
+        y = unquantized(overlap, x, kernel.astype(x.dtype))
+    else:
+        y = lax.dot_general(x, kernel.astype(x.dtype), (summed, ((), ())))
     if bias is None:
         return y
     # Broadcast before it is narrowed, so that the bias's gradient is not summed in 16 bits.
@@ -123,8 +135,8 @@ def dense(
     """Sum x times kernel over `contracting_dims`, and add `bias`, which has the kernel's other dimensions.
 
     The result has the type of x. Under delayed scaling, the gradient with respect to `quantizer_set` is its next
-    state. The `*_axes` are logical names, for sharding constraints. `transpose_batch_sequence` and `collective_op_set`
-    are hints about communication, which XLA plans itself.
+    state. The `*_axes` are logical names, for sharding constraints. `collective_op_set` overlaps the GEMMs with
+    gathering or scattering the sequence: x's second dimension, or with `transpose_batch_sequence` its first.
     """
     if not isinstance(collective_op_set, CollectiveOpSet):
         raise TypeError(f"collective_op_set is {collective_op_set!r}; accepted: a CollectiveOpSet")
@@ -138,9 +150,19 @@ def dense(
     quantizer_set = checked_quantizers(quantizer_set, x=x, kernel=kernel, bias=bias)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x has type {x.dtype}; accepted: a floating-point type")
-    function = functools.partial(_plain if quantizer_set is noop_quantizer_set else _contract, summed)
+    x_free = _others(summed[0], x.ndim)
+    overlap = overlap_of(collective_op_set, _pick(x.shape, x_free), not transpose_batch_sequence)
+    if overlap and overlap.ops.forward.is_all_gather:
+        x = overlap.divided(x, x_free)
+    function = functools.partial(_plain if quantizer_set is noop_quantizer_set else _contract, summed, overlap)
     rows, cols = (_pick(spec_of(a), _others(axes, a.ndim)) for a, axes in zip((x, kernel), summed, strict=True))
-    y = on_any_mesh(function, product_spec(rows, cols, gathering=True), x, kernel, bias, quantizer_set)
+    spec = product_spec(rows, cols, gathering=True)
+    if overlap and overlap.ops.forward.is_reduce_scatter:
+        y = overlap.divided(
+            on_any_mesh(function, overlap.scattered(spec), x, kernel, bias, quantizer_set), range(len(rows))
+        )
+    else:
+        y = on_any_mesh(function, spec, x, kernel, bias, quantizer_set)
     return with_sharding_constraint_by_logical_axes(y, output_axes)
 
 

@@ -14,9 +14,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from tek.jax import chain, rope
 from tek.jax.activation import ActivationType, activation, kernel_of, parts_of
+from tek.jax.cpp_extensions import CollectiveOpSet, noop_collective_op_set
 from tek.jax.dense import checked_quantizers, dense
 from tek.jax.layernorm import Normalization, normalize
 from tek.jax.linear import Layer, dtypes_of, fold, sharing
+from tek.jax.overlap import overlap_of
 from tek.jax.placement import Tokens, constrain, on_any_mesh, product_spec, spec_of
 from tek.jax.quantize.quantizer import QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.reuse import mirrored
@@ -45,8 +47,8 @@ def _fusible(*layers: Dense) -> bool:
     return all(layer.quantizer_set.is_uniform and not layer.quantizer_set.backward_override for layer in layers)
 
 
-def _plain(x: jax.Array, layer: Dense) -> jax.Array:
-    return dense(x, layer.kernel, layer.bias, ((-1,), (0,)), quantizer_set=layer.quantizer_set)
+def _plain(x: jax.Array, layer: Dense, **options: Any) -> jax.Array:
+    return dense(x, layer.kernel, layer.bias, ((-1,), (0,)), quantizer_set=layer.quantizer_set, **options)
 
 
 def _wide(x: jax.Array, like: jax.Array, tokens: Tokens, names: LogicalAxes = None) -> jax.Array:
@@ -67,11 +69,11 @@ def _chained(x: Any, norm: Any, layers: Sequence[Dense], more: dict[str, Any], *
     if norm:
         norm.check(x)
         operands |= {"gamma": norm.gamma, "beta": norm.beta}
-    described, sources = [], [x, norm]
-    for prefix, (kernel, bias, q) in zip(("", "second_"), layers, strict=False):
+    described, sources, overlaps = [], [x, norm], links.pop("overlaps", (None, None))
+    for prefix, (kernel, bias, q), overlap in zip(("", "second_"), layers, overlaps, strict=False):
         k, n = kernel.shape[:1], fold(kernel.shape[1:], (q.kernel, q.dgrad))
         axes = sharing(sources), sharing(kernel), sharing(x, norm, layers, more)
-        described.append(Layer(m, k, n, dtypes_of(x, kernel, bias), axes))
+        described.append(Layer(m, k, n, dtypes_of(x, kernel, bias), axes, overlap=overlap))
         operands |= {
             f"{prefix}kernel": kernel.reshape(k + n),
             f"{prefix}bias": None if bias is None else bias.reshape(n),
@@ -175,6 +177,7 @@ def mlp(
     add_input: bool = False,
     keep_normed: bool = False,
     names: tuple[str, str] = ("ffn1", "ffn2"),
+    collectives: Sequence[CollectiveOpSet] = (noop_collective_op_set,) * 2,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The MLP of norm(x), plus x if `add_input`; and norm(x) if it is kept. `names` are those of the two products."""
     parts = parts_of(activation_type)
@@ -188,18 +191,25 @@ def mlp(
         first = first._replace(bias=first.bias + lax.stop_gradient(lax.reduce_precision(first.bias, 8, 7) - first.bias))
 
     def block(x: jax.Array, norm: Any, first: Dense, second: Dense) -> tuple[jax.Array, Any]:
+        overlaps = [overlap_of(ops, x.shape[:-1], tokens.batch_first) for ops in collectives]
         x = tokens.divided(x)
         if kind and _fusible(first, second):
             if not kind.gated:
                 first = first._replace(kernel=first.kernel[:, 0], bias=None if first.bias is None else first.bias[0])
             links = {"activation": kind, "add_input": add_input, "keep_normed": keep_normed, "name": names[0]}
-            outputs = _chained(x, norm, [first, second], {}, wide=tokens.wide(x, hidden_axes), **links)
+            outputs = _chained(
+                x, norm, [first, second], {}, wide=tokens.wide(x, hidden_axes), overlaps=overlaps, **links
+            )
             y, normed = checkpoint_name(tokens.divided(outputs["y"]), names[1]), outputs["normed"]
         else:
             normed, gathered, x = _normed(x, norm, tokens)
-            hidden = checkpoint_name(_wide(_plain(gathered, first), x, tokens, hidden_axes), names[0])
+            options = [
+                {"collective_op_set": ops, "transpose_batch_sequence": not tokens.batch_first} for ops in collectives
+            ]
+            hidden = _plain(normed if overlaps[0] else gathered, first, **options[0])
+            hidden = checkpoint_name(_wide(hidden, x, tokens, hidden_axes), names[0])
             hidden = _wide(activation(hidden, parts, act_params=act_params), x, tokens, hidden_axes)
-            y = checkpoint_name(tokens.divided(_plain(hidden, second)), names[1])
+            y = checkpoint_name(tokens.divided(_plain(hidden, second, **options[1])), names[1])
             y = y + x if add_input else y
         return y, normed if keep_normed else None
 

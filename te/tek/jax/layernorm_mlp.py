@@ -1,6 +1,7 @@
 """A norm and the MLP that it feeds."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def layernorm_mlp(
     """activation(norm(x) · kernels[0] + biases[0]) · kernels[1] + biases[1], in the type of x.
 
     The kernels are [K, len(activation_type), F] and [F, N]. `jax.checkpoint` policies know the two products by the
-    `*_ckpt_name`s. `collective_op_sets` are hints about communication, which XLA plans itself.
+    `*_ckpt_name`s. `collective_op_sets` overlap the first with an all-gather and the second with a reduce-scatter.
     """
     biases = (None, None) if biases is None else biases
     pairs = {
@@ -54,6 +55,9 @@ def layernorm_mlp(
             raise ValueError(f"{name} is a {type(pair).__name__}{size}; accepted: one for each of the two layers")
     if not all(isinstance(ops, CollectiveOpSet) for ops in collective_op_sets):
         raise TypeError(f"collective_op_sets is {collective_op_sets!r}; accepted: two CollectiveOpSets")
+    if collective_op_sets[0].forward.is_reduce_scatter or collective_op_sets[1].forward.is_all_gather:
+        accepted = "ALL_GATHER or NONE, then REDUCE_SCATTER or NONE"
+        raise ValueError(f"collective_op_sets is {collective_op_sets!r}; accepted: {accepted}")
     norm = normalization(gamma, beta, norm_type, zero_centered_gamma, epsilon)
     x = with_sharding_constraint_by_logical_axes(jnp.asarray(x), norm_input_axes)
     first, second = (
@@ -66,6 +70,5 @@ def layernorm_mlp(
         Tokens(norm_input_axes, dot_1_input_axes, not transpose_batch_sequence),
         (ffn1_ckpt_name, ffn2_ckpt_name),
     )
-    return mlp(
-        x, norm, first, second, activation_type, activation_params, tokens, hidden_axes=dot_2_input_axes, names=names
-    )[0]
+    options: Any = {"hidden_axes": dot_2_input_axes, "names": names, "collectives": collective_op_sets}
+    return mlp(x, norm, first, second, activation_type, activation_params, tokens, **options)[0]

@@ -1,7 +1,8 @@
 """The three GEMMs of a quantized linear layer, as steps that the custom gradients compose."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from tek.jax import manual
 from tek.jax.gemm import Copy, Gemm, copy_of, matmul
+from tek.jax.overlap import Overlap, ring_matmul, rings_of
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer, Quantizer, QuantizerSet, Source
 from tek.jax.rules import MAX_FACTORS, Shape, is_whole
 from tek.jax.runner import Results
@@ -37,6 +39,14 @@ class Layer(NamedTuple):
     dtypes: tuple[str, str, str]  # of x, the kernel and the bias ("" if there is none)
     axes: tuple[tuple[str, ...], ...]  # `sharing` of x, the kernel and the gradient
     transposed: bool = False  # the kernel is [N, K]
+    overlap: Overlap | None = None
+
+    def _matmul(self, index: int) -> Callable[..., jax.Array]:
+        """For the forward product, the input's gradient or the kernel's."""
+        ring = rings_of(self.overlap, self.m, (len(self.k), len(self.n)))[index]
+        if ring and index == 2 and self.transposed:
+            ring = ring._replace(operand=1 - ring.operand)
+        return functools.partial(ring_matmul, ring) if ring else matmul
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -63,17 +73,17 @@ class Layer(NamedTuple):
 
     def multiply(self, q: QuantizerSet, x: Results, kernel: Results, bias: Any, addend: Any = None) -> jax.Array:
         gemm = Gemm(q.x.spec, q.kernel.spec, jnp.dtype(self.dtypes[0]), q.fast[0])
-        return matmul(gemm, *self.operands(x, kernel), self.m + self.n, bias, addend)
+        return self._matmul(0)(gemm, *self.operands(x, kernel), self.m + self.n, bias, addend)
 
     def input_gradient(self, q: QuantizerSet, grad: Results, kernel: Copy, addend: Any = None) -> jax.Array:
         gemm = Gemm(q.dgrad.spec, q.kernel.spec, jnp.dtype(self.dtypes[0]), q.fast[1])
-        return matmul(gemm, copy_of(grad, "row"), kernel, self.m + self.k, None, addend)
+        return self._matmul(1)(gemm, copy_of(grad, "row"), kernel, self.m + self.k, None, addend)
 
     def kernel_gradient(self, q: QuantizerSet, grad: Results, x: Copy) -> jax.Array:
         """The order of the operands gives the kernel's own orientation, with no transpose."""
         pair = [(q.x.spec, x, self.k), (q.dgrad.spec, copy_of(grad, "col"), self.n)]
         (a_spec, a, rows), (b_spec, b, cols) = pair[::-1] if self.transposed else pair
-        return matmul(Gemm(a_spec, b_spec, jnp.dtype(self.dtypes[1]), q.fast[2]), a, b, rows + cols)
+        return self._matmul(2)(Gemm(a_spec, b_spec, jnp.dtype(self.dtypes[1]), q.fast[2]), a, b, rows + cols)
 
 
 def dtypes_of(*arrays: Any) -> Any:

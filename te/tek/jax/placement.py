@@ -33,7 +33,7 @@ class Tokens(NamedTuple):
             return resolve_logical_axes(names, x.ndim)
         tokens: list[Any] = [
             axis_names(roles.dp_resource, roles.fsdp_resource) or _FREE,
-            sequence if roles.tpsp_resource else _FREE,
+            axis_names(roles.cp_resource, sequence) or None if roles.tpsp_resource or roles.cp_resource else _FREE,
         ]
         if x.ndim != 3:
             tokens = [_FREE] * (x.ndim - 1)
@@ -46,7 +46,7 @@ class Tokens(NamedTuple):
         return self._spec(x, names, global_mesh_resource().tpsp_resource)
 
     def divided(self, x: jax.Array) -> jax.Array:
-        """As between blocks: sequence parallelism divides the sequence."""
+        """As between blocks: sequence parallelism divides what context parallelism leaves of the sequence."""
         return with_sharding_constraint(x, self._outer(x))
 
     def gathered(self, x: jax.Array) -> jax.Array:

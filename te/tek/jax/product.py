@@ -32,12 +32,50 @@ def product(a: jax.Array, b: jax.Array, depth: int, dtype: Any, fast: bool = Fal
     return bind(_Product(depth, jnp.dtype(dtype).name, fast, host.interpreting), a, b, *rest)[0]
 
 
-def _axes(array: Any) -> Axes:
+def turned(x: jax.Array, lead: int) -> jax.Array:
+    """With its first `lead` dimensions last."""
+    return x.transpose(*range(lead, x.ndim), *range(lead))
+
+
+def axes_of(array: Any) -> Axes:
     return [axis_names(entry) for entry in get_padded_spec(getattr(array.sharding, "spec", ()), len(array.shape))]
 
 
 def _common(left: tuple[str, ...], right: tuple[str, ...]) -> tuple[str, ...]:
     return left[: next((i for i, pair in enumerate(zip(left, right, strict=False)) if len(set(pair)) > 1), len(right))]
+
+
+def division_of(
+    mesh: Any, left: Axes, right: Axes, wanted: Axes, sizes: Sequence[int], summed: Sequence[int]
+) -> tuple[Axes, Axes, Axes]:
+    """The mesh axes of the result's dimensions, of the summed ones, and those of them that scatter the result.
+
+    They follow from those of the two operands and of the result, and must divide the `sizes` and the `summed` sizes.
+    """
+    depth, lead = len(summed), len(left) - len(summed)
+
+    def even(axes: tuple[str, ...], size: int) -> tuple[str, ...]:
+        return axes if size % math.prod(mesh.shape[name] for name in axes) == 0 else ()
+
+    k = [even(_common(*pair), n) for *pair, n in zip(left[lead:], right[-depth:], summed, strict=True)]
+    # An axis that divides both M and N stays with M, unless the result has it on N, as in sequence parallelism.
+    kept = set(axis_names(*right[:-depth])) & set(axis_names(*wanted[lead:]))
+    free: Axes = []
+    for index, (axes, size) in enumerate(zip(left[:lead] + right[:-depth], sizes, strict=True)):
+        taken = {*axis_names(*k, *free), *(kept if index < lead else ())}
+        free.append(even(tuple(name for name in axes if name not in taken), size))
+    scattered = [
+        even(want, size)[len(own) :] if want[: len(own)] == own and {*want[len(own) :]} <= {*axis_names(*k)} else ()
+        for own, want, size in zip(free, wanted, sizes, strict=True)
+    ]
+    return free, k, scattered
+
+
+def summed_over(part: jax.Array, axes: Sequence[str], scattered: Axes) -> jax.Array:
+    """The sum of the shards' parts along `axes`, of which some scatter it."""
+    for dim, own in enumerate(scattered):
+        part = lax.psum_scatter(part, own, scatter_dimension=dim, tiled=True) if own else part
+    return lax.psum(part, tuple(name for name in axes if name not in axis_names(*scattered)))
 
 
 @dataclass(frozen=True)
@@ -66,42 +104,14 @@ class _Product:
             result = cublas.fp8_gemm([a, b, operands[2], *addends], self.dtype, self.fast, on_cuda)
         return [result.reshape(self._shape(operands))]
 
-    def _division(self, mesh: Any, a: Any, b: Any, result: Any) -> tuple[Axes, Axes, Axes]:
-        """The mesh axes of the result's dimensions, of the summed ones, and those of them that scatter the result."""
-        left, right, wanted, lead = _axes(a), _axes(b), _axes(result), len(a.shape) - self.depth
-
-        def even(axes: tuple[str, ...], size: int) -> tuple[str, ...]:
-            return axes if size % math.prod(mesh.shape[name] for name in axes) == 0 else ()
-
-        k = [
-            even(_common(*pair), n) for *pair, n in zip(left[lead:], right[-self.depth :], a.shape[lead:], strict=True)
-        ]
-        # An axis that divides both M and N stays with M, unless the result has it on N, as in sequence parallelism.
-        kept = set(axis_names(*right[: -self.depth])) & set(axis_names(*wanted[lead:]))
-        free: Axes = []
-        for index, (axes, size) in enumerate(zip(left[:lead] + right[: -self.depth], result.shape, strict=True)):
-            taken = {*axis_names(*k, *free), *(kept if index < lead else ())}
-            free.append(even(tuple(name for name in axes if name not in taken), size))
-        scattered = [
-            even(want, size)[len(own) :] if want[: len(own)] == own and {*want[len(own) :]} <= {*axis_names(*k)} else ()
-            for own, want, size in zip(free, wanted, result.shape, strict=True)
-        ]
-        return free, k, scattered
-
     def _partition(self, on_cuda: bool, mesh: Any, shapes: Sequence[Any], result: Any) -> tuple[Any, ...]:
-        (free, k, scattered), lead = (
-            self._division(mesh, shapes[0], shapes[1], result),
-            len(shapes[0].shape) - self.depth,
-        )
+        lead, held = len(shapes[0].shape) - self.depth, [axes_of(x) for x in (*shapes[:2], result)]
+        free, k, scattered = division_of(mesh, held[0], held[1], held[2], result.shape, shapes[0].shape[lead:])
 
         def on_shard(*local: jax.Array) -> jax.Array:
             if not any(k):
                 return self.whole(local, on_cuda)[0]
-            part = self.whole(local[:3], on_cuda)[0]
-            for dim, axes in enumerate(scattered):
-                part = lax.psum_scatter(part, axes, scatter_dimension=dim, tiled=True) if axes else part
-            part = lax.psum(part, tuple(name for name in axis_names(*k) if name not in axis_names(*scattered)))
-            return cublas.plus(part, local[3:])
+            return cublas.plus(summed_over(self.whole(local[:3], on_cuda)[0], axis_names(*k), scattered), local[3:])
 
         final = [own + more for own, more in zip(free, scattered, strict=True)]
         dims = [final, free[:lead] + k, free[lead:] + k, *(final[len(final) - len(x.shape) :] for x in shapes[2:])]

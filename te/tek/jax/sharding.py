@@ -20,6 +20,8 @@ BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
 SEQLEN_TP_AXES = "nvte_seqlen_tp"
 SEQLEN_CP_AXES = "nvte_seqlen_cp"
+#: Between blocks, where context and sequence parallelism both divide the sequence. TE has no name for that.
+SEQLEN_CP_TP_AXES = "tek_seqlen_cp_tp"
 HEAD_AXES = "nvte_head"
 HIDDEN_AXES = "nvte_hidden"
 HIDDEN_TP_AXES = "nvte_hidden_tp"
@@ -109,6 +111,7 @@ def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, MeshAxis]:
         SEQLEN_TP_AXES: roles.tpsp_resource,
         SEQLEN_CP_AXES: roles.cp_resource,
         W_FSDP_AXES: roles.fsdp_resource,
+        **({SEQLEN_CP_TP_AXES: axis_names(roles.cp_resource, roles.tpsp_resource)} if roles.cp_resource else {}),
     }
 
 

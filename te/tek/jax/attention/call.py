@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tek.jax import cuda
-from tek.jax.attention import cudnn, library
+from tek.jax import cuda, private
+from tek.jax.attention import context, cudnn, library
 from tek.jax.attention.division import Layout
 from tek.jax.attention.settings import Named, Settings, results_of
 from tek.jax.primitive import bind, partitioned, without_mesh
@@ -44,10 +44,24 @@ class _Pass:
     def _run(self, on_cuda: bool, inputs: Named) -> Named:
         if inputs["q"].ndim > 4:
             return self._mapped(on_cuda, inputs)
+        if self.settings.context:
+            with private.untyped_shards():
+                return context.on_shard(attend, self.settings, inputs, self.backward)
         reason = cudnn.why_not(self.settings, inputs, self.backward, cuda.architecture() if on_cuda else 0)
         choices.record("jax", repr(self), "kernel library" if reason else "cuDNN", reason and f"cuDNN: {reason}")
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return (library if reason else cudnn).attend(self.settings, inputs, self.backward)
+
+    def _alone(self, on_cuda: bool, inputs: Named) -> Named:
+        """On one device, which plays every rank of a context that is not manual."""
+        if not (own := self.settings.context) or own.manual:
+            return self._run(on_cuda, inputs)
+        if inputs["q"].ndim > 4:
+            return lax.map(functools.partial(self._alone, on_cuda), inputs)
+        settings = replace(self.settings, context=replace(own, axes=("tek_ranks",)))
+        return context.on_one_device(
+            functools.partial(replace(self, settings=settings)._run, on_cuda), settings, inputs
+        )
 
     def _mapped(self, on_cuda: bool, inputs: Named) -> Named:
         """Under `vmap`: one larger batch if every array has the batch, and otherwise one element after another."""
@@ -59,8 +73,8 @@ class _Pass:
 
     def results(self, operands: Sequence[Any]) -> list[tuple[Array, PartitionSpec]]:
         inputs, results = self._named(operands)
-        layout = Layout(inputs | results)
-        specs = layout.specs(layout.division(inputs["q"].sharding))
+        layout = Layout(inputs | results, self.settings.context)
+        specs = layout.specs(layout.division(inputs["q"].sharding, typed=True))
         return [(array, specs[name]) for name, array in results.items()]
 
     def batched(self, operands: Sequence[jax.Array], dims: Sequence[int | None]) -> tuple[Any, list[int]]:
@@ -74,13 +88,13 @@ class _Pass:
         return results, [0] * len(results)
 
     def whole(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
-        return jax.tree.leaves(self._run(on_cuda, self._named(operands)[0]))
+        return jax.tree.leaves(self._alone(on_cuda, self._named(operands)[0]))
 
     def divided(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
         if self.settings.interpreting and not on_cuda:  # a callback inside `custom_partitioning` is a segfault
             return self.whole(operands, on_cuda)
         inputs, results = self._named(operands)
-        layout, run = Layout(inputs | results), functools.partial(self._run, on_cuda)
+        layout, run = Layout(inputs | results, self.settings.context), functools.partial(self._run, on_cuda)
 
         def choose(shapes: tuple[dict[str, Any]]) -> tuple[Any, ...]:
             sharding = shapes[0]["q"].sharding
@@ -94,5 +108,6 @@ class _Pass:
             return mesh, without_mesh(functools.partial(layout.on_shard, division, run)), given, (taken,)
 
         # `custom_partitioning` refuses array constants. `jit` keeps them inside.
-        call = partitioned(jax.jit(run), partition, sharding_rule=layout.rule(list(inputs), list(results)))
+        whole = jax.jit(functools.partial(self._alone, on_cuda))
+        call = partitioned(whole, partition, sharding_rule=layout.rule(list(inputs), list(results)))
         return jax.tree.leaves(call(inputs))

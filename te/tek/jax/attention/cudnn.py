@@ -32,6 +32,7 @@ def why_not(settings: Settings, inputs: Named, backward: bool, arch: int) -> str
         "XLA fixes its dropout's seed while compiling": not options.dropout,
         "XLA pads each packed segment's statistics to a whole row": not settings.slots,
         "it leaves padding unwritten, and lets a NaN there reach the gradients": "lengths_q" not in inputs,
+        "XLA fixes its mask while compiling": "band" not in inputs,
         "it is not given a score_mod or segment ids": not options.score_mod and inputs.keys() <= _KNOWN,
         "its backward pass is not deterministic": not (backward and settings.deterministic),
         "XLA gives it no sink": backward or "sink" not in inputs,

@@ -1,4 +1,4 @@
-"""How attention divides over a mesh: by the batch and by the heads. Any other dimension is gathered first."""
+"""How attention divides over a mesh: by the batch, the heads and a context's tokens. Any other dimension is gathered first."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,14 +9,15 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.sharding import PartitionSpec
 
-from tek.jax.attention.settings import Named
+from tek.jax.attention.settings import Context, Named
 from tek.jax.sharding import axis_names, get_padded_spec
 
-#: The roles of dimensions: b is the batch, h the queries' heads and g those of the keys. Any other is like a bias.
+#: The roles of dimensions: b is the batch, s and h the queries' tokens and heads, and t and g those of the keys.
+#: Any other array is like a bias.
 _ROLES = {
-    **dict.fromkeys(("q", "out", "dq", "dout", "q_rounded"), "b.h."),
-    **dict.fromkeys(("k", "v", "dk", "dv", "k_rounded", "v_rounded"), "b.g."),
-    **dict.fromkeys(("lse", "top", "dsink"), "bh."),
+    **dict.fromkeys(("q", "out", "dq", "dout", "q_rounded"), "bsh."),
+    **dict.fromkeys(("k", "v", "dk", "dv", "k_rounded", "v_rounded"), "btg."),
+    **dict.fromkeys(("lse", "top", "dsink"), "bhs"),
     **dict.fromkeys((f"{kind}_{side}" for kind in ("ids", "starts", "lengths") for side in ("q", "kv")), "b."),
     "sink": "h",
     "seed": ".",
@@ -29,10 +30,12 @@ Division = dict[str, tuple[str, ...]]
 class Layout:
     """The roles of the dimensions of a call's arrays. Each dimension that `vmap` has added is a role of its own."""
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
+    def __init__(self, arrays: Mapping[str, Any], context: Context | None = None) -> None:
+        self.context_axes = context.axes if context and not context.manual else ()
         q, k = arrays["q"].shape, arrays["k"].shape
         mapped = [f"m{axis}" for axis in range(len(q) - 4)]
         self.sizes = dict(zip(mapped, q, strict=False)) | {"b": q[-4], "h": q[-2], "g": k[-2]}
+        self.sizes |= {"s": q[-3], "t": k[-3]} if self.context_axes else {}
         self.shapes = {name: tuple(x.shape) for name, x in arrays.items()}
         self.roles = {
             name: [
@@ -42,13 +45,19 @@ class Layout:
             for name, shape in self.shapes.items()
         }
 
-    def division(self, sharding: Any) -> Division:
-        """What can be kept of q's sharding. If there are more shards than key heads, each shard has all of those."""
+    def division(self, sharding: Any, typed: bool = False) -> Division:
+        """What can be kept of q's sharding. If there are more shards than key heads, each shard has all of those.
+
+        If it is `typed`, it is that of q's type, which names only explicit axes.
+        """
         entries = get_padded_spec(getattr(sharding, "spec", None), len(self.shapes["q"]))
-        division, groups = Division(), self.sizes["g"]
+        tokens = tuple(axis for axis in self.context_axes if not typed or axis in sharding.mesh.explicit_axes)
+        division, groups = dict.fromkeys("st" if tokens else "", tokens), self.sizes["g"]
         for role, axes in zip(self.roles["q"], map(axis_names, entries), strict=True):
+            if role in ".s" or set(axes) & set(self.context_axes):
+                continue
             count = math.prod(sharding.mesh.shape[axis] for axis in axes)
-            if role == "." or self.sizes[role] % count or (role == "h" and groups % count and count % groups):
+            if self.sizes[role] % count or (role == "h" and groups % count and count % groups):
                 continue
             division |= dict.fromkeys("hg" if role == "h" and not groups % count else [role], axes)
         return division

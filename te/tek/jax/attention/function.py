@@ -63,13 +63,13 @@ def _backward_rule(settings: Settings, residuals: Any, grads: Any) -> tuple[dict
 _attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-def _aligned(inputs: Named) -> Named:
+def _aligned(settings: Settings, inputs: Named) -> Named:
     """On explicit axes a gradient must have its array's sharding, so each array gets the one that the passes use."""
-    sharding, layout = jax.typeof(inputs["q"]).sharding, Layout(inputs)
+    sharding, layout = jax.typeof(inputs["q"]).sharding, Layout(inputs, settings.context)
     meshes = [mesh for x in inputs.values() if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
     if not meshes:
         return inputs
-    specs = layout.specs(layout.division(sharding))
+    specs = layout.specs(layout.division(jax.NamedSharding(meshes[0], sharding.spec), typed=True))
     return {name: jax.sharding.reshard(x, jax.NamedSharding(meshes[0], specs[name])) for name, x in inputs.items()}
 
 
@@ -77,5 +77,5 @@ def _aligned(inputs: Named) -> Named:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def attention(settings: Settings, inputs: Named) -> Outputs:
     """The output, and with `max_logit` each head's largest score, which has no gradient."""
-    out, top = _attention(settings, manual.vary(_aligned(inputs), manual.varying(inputs)))
+    out, top = _attention(settings, manual.vary(_aligned(settings, inputs), manual.varying(inputs)))
     return out, None if top is None else jax.lax.stop_gradient(top).max(0, initial=-jnp.inf)

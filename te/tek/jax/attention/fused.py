@@ -15,11 +15,10 @@ from tek.jax import cuda
 from tek.jax.attention import checks, sequences
 from tek.jax.attention.function import attention
 from tek.jax.attention.kinds import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout, member
+from tek.jax.attention.parallel import attend_in_context, context_of
 from tek.jax.attention.sequences import SequenceDescriptor
 from tek.jax.attention.settings import Named, Settings
-from tek.jax.private import legacy_mesh
 from tek.jax.quantize.helper import get_global_quantize_recipe
-from tek.jax.sharding import axis_names
 from tek_kernels import host
 from tek_kernels.attention import ATTENTION, Attention
 from tek_kernels.attention import expression as ex
@@ -110,19 +109,8 @@ def _needs_whole_rows(options: Attention, tensors: Named) -> bool:
     return indexed or "bias" in tensors or any((x.shape[0], *x.shape[2:]) != (1, 1, 1) for x in tensors.values())
 
 
-def _refuse_context_parallelism(strategy: Any, axis: Any, stripe_size: Any) -> None:
-    member(CPStrategy, "context_parallel_strategy", strategy)
-    if stripe_size is not None:
-        checks.count("stripe_size", stripe_size)
-    sizes = {**legacy_mesh().shape, **jax.sharding.get_abstract_mesh().shape}
-    if any(sizes.get(name, 1) > 1 for name in axis_names(axis)):
-        raise NotImplementedError(
-            f"context_parallel_axis is {axis!r}, in a mesh of {sizes}; accepted: an axis of size 1"
-        )
-
-
-def _options(mask: AttnMaskType, window_size: Any, scores: tuple[int, ...], **more: Any) -> Attention:
-    left, right = (side if side < scores[2] + scores[3] else -1 for side in checks.window(window_size))
+def _options(mask: AttnMaskType, window_size: Any, tokens: int, **more: Any) -> Attention:
+    left, right = (side if side < tokens else -1 for side in checks.window(window_size))
     recipe = get_global_quantize_recipe()
     return Attention(
         window=(left, 0 if mask.is_causal() else right),
@@ -165,8 +153,9 @@ def fused_attn(
     that is nonzero where it hides, or None. Only the THD layouts and the padding mask types read it.
     """
     layout, mask = member(QKVLayout, "qkv_layout", qkv_layout), member(AttnMaskType, "attn_mask_type", attn_mask_type)
-    _refuse_context_parallelism(context_parallel_strategy, context_parallel_axis, stripe_size)
     inputs = _operands(qkv, layout)
+    division = context_parallel_strategy, context_parallel_causal_load_balanced, context_parallel_axis, stripe_size
+    context = context_of(inputs["q"], layout.is_thd(), *division)
     batch, queries, heads, _ = inputs["q"].shape
     scores = batch, heads, queries, inputs["k"].shape[1]
     arguments = score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors
@@ -175,7 +164,7 @@ def fused_attn(
     options = _options(
         mask,
         window_size,
-        scores,
+        sum(scores[2:]) * (context.order.ranks if context and context.manual else 1),
         scale=checks.number("scaling_factor", scaling_factor),
         dropout=checks.number("dropout_probability", dropout_probability, 0, 1) * bool(is_training),
         pre_scale_bias=attn_bias_type is AttnBiasType.PRE_SCALE_BIAS,
@@ -186,12 +175,14 @@ def fused_attn(
     inputs |= tensors | _sink(softmax_offset, member(AttnSoftmaxType, "softmax_type", softmax_type), heads)
     inputs |= {"seed": _seed(seed)} if options.dropout else {}
     slots = checks.count("max_segments_per_seq", max_segments_per_seq) if layout.is_thd() else 0
-    inputs |= sequences.inputs_of(sequence_descriptor, scores, slots) if slots or mask.is_padding() else {}
+    runs = slots * (context.order.ranks * context.order.pieces if context else 1)  # of ids, as the ranks hold them
+    inputs |= sequences.inputs_of(sequence_descriptor, scores, runs) if slots or mask.is_padding() else {}
     slots = slots if inputs.keys() & {"ids_q", "starts_q"} else 0
     if slots and not _needs_whole_rows(options, tensors):
         options = replace(options, q_format="thd", kv_format="thd")
     switches = environment.flag("NVTE_FUSED_ATTN"), not environment.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO")
-    out, top = attention(Settings(options, slots, *switches, host.interpreting, context_checkpoint_name), inputs)
+    settings = Settings(options, slots, *switches, host.interpreting, context_checkpoint_name)
+    out, top = attend_in_context(settings, inputs, context) if context else attention(settings, inputs)
     return (out, top) if return_max_logit else out
 
 

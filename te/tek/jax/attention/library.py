@@ -33,6 +33,8 @@ def _as_one_row(options: Attention, inputs: Named, tables: list[segments.Table])
         starts = table.starts + tokens * jnp.arange(batch, dtype=jnp.int32)[:, None]
         given[f"cu_seqlens_{side}"] = jnp.pad(starts.ravel(), (0, 1), constant_values=batch * tokens)
         given[f"lengths_{side}"] = table.lengths.ravel()
+    if "band" in given:
+        given["band"] = given["band"].reshape(-1, 2)
     if "origin" in given:
         given["origin"] *= jnp.array([tables[0].starts.shape[1], 1], jnp.int32)
     return replace(options, longest=longest), given
@@ -64,7 +66,7 @@ def _arguments(settings: Settings, inputs: Named) -> tuple[Attention, Named, jax
     if not settings.slots:
         ids = [(inputs[f"ids_{side}"],) for side in SIDES if "ids_q" in inputs]
         return *(_within_segments(options, inputs, [*ids]) if ids else (options, inputs)), None
-    q, kv, wrong = segments.tables(inputs, settings.slots)
+    q, kv, wrong = segments.tables(inputs, settings.slots, [inputs[name].shape[1] for name in "qk"])
     if options.q_format == "thd":
         return *_as_one_row(options, inputs, [q, kv]), wrong
     labels = [segments.labels(x, inputs[name].shape[1], options.bottom_right) for x, name in ((q, "q"), (kv, "k"))]

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tek.common.token_order import Order
 from tek.jax.attention import checks
 from tek.jax.attention.kinds import ReorderStrategy, member
 
@@ -31,6 +32,20 @@ def _reorder(tensor: Any, strategy: Any, cp_size: Any, seq_dim: Any, stripe_size
         first, second = jnp.split(parts, 2, axis)
         parts = jnp.concatenate([first, jnp.flip(second, axis + 1)], axis)
     return (parts if inverse else parts.swapaxes(axis, axis + 1)).reshape(x.shape)
+
+
+def _by_order(x: jax.Array, order: Order, inverse: bool) -> jax.Array:
+    strategy = ReorderStrategy.Striped if order.stripe else ReorderStrategy.DualChunkSwap
+    return _reorder(x, strategy, order.ranks, 1, order.stripe or None, inverse) if order.stripe or order.swapped else x
+
+
+def in_rank_order(x: jax.Array, order: Order) -> jax.Array:
+    """Of an array [batch, tokens, ...] of all ranks."""
+    return _by_order(x, order, False)
+
+
+def in_sequence_order(x: jax.Array, order: Order) -> jax.Array:
+    return _by_order(x, order, True)
 
 
 def reorder_causal_load_balancing(

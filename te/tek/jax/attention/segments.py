@@ -4,7 +4,7 @@ A segment is a run of one id that is not 0.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -100,15 +100,15 @@ def _tidy(table: Table, tokens: int) -> tuple[Table, jax.Array]:
     return Table(starts, jnp.where(used, jnp.minimum(table.lengths, limits - starts), 0)), wrong
 
 
-def tables(inputs: Mapping[str, jax.Array], slots: int) -> tuple[Table, Table, jax.Array]:
-    """Those of a call's queries and keys, and the rows that they cannot describe."""
+def tables(inputs: Mapping[str, jax.Array], slots: int, tokens: Sequence[int]) -> tuple[Table, Table, jax.Array]:
+    """Those of rows of so many queries and keys, and the rows that they cannot describe."""
     if "ids_q" in inputs:
         given = from_ids(inputs["ids_q"], inputs["ids_kv"], slots)
         crowded = jnp.maximum(*(_edges(inputs[name])[0].sum(-1) for name in ("ids_q", "ids_kv"))) > slots
     else:
         given = Table(inputs["starts_q"], inputs["lengths_q"]), Table(inputs["starts_kv"], inputs["lengths_kv"])
         crowded = jnp.zeros((), bool)
-    (q, wrong_q), (kv, wrong_kv) = _tidy(given[0], inputs["q"].shape[1]), _tidy(given[1], inputs["k"].shape[1])
+    (q, wrong_q), (kv, wrong_kv) = _tidy(given[0], tokens[0]), _tidy(given[1], tokens[1])
     return q, kv, crowded | wrong_q | wrong_kv
 
 

@@ -6,6 +6,7 @@
 | `bias`, `dbias`, `mask`, and the tensors of a `score_mod` | four dimensions that broadcast to the scores |
 | `ids_q`, `ids_kv` | [batch, tokens] |
 | `lengths_q`, `lengths_kv` | [batch], or like `starts_q` and `starts_kv`, [batch, segments] |
+| `band` | like `lengths_q`, with a last dimension of 2 |
 | `sink`, `seed` | [heads], [2] |
 | `lse` | [batch, heads, queries] |
 | `top`, the largest logits, and `dsink` | [batch, heads] |
@@ -17,11 +18,22 @@ from typing import Any
 
 import jax
 
+from tek.common.token_order import Order
 from tek_kernels.attention import Attention
 from tek_kernels.attention.problem import GRADIENTS
 from tek_kernels.plan import Array
 
 Named = dict[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class Context:
+    """How mesh axes divide the tokens."""
+
+    axes: tuple[str, ...]
+    order: Order
+    ring: bool  # or else one all-gather
+    manual: bool  # the caller is inside `shard_map`, and has one shard's tokens
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Settings:
     deterministic: bool
     interpreting: bool
     checkpoint_name: str | None
+    context: Context | None = None
 
 
 def results_of(options: Attention, inputs: Mapping[str, Any], backward: bool) -> dict[str, Array]:

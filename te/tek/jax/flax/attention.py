@@ -43,7 +43,7 @@ class DotProductAttention(nn.Module):
     window_size: tuple[int, int] | None = None
     max_segments_per_seq: int = 1
     context_parallel_causal_load_balanced: bool = False
-    context_parallel_axis: str = ""
+    context_parallel_axis: Any = ""
     context_parallel_strategy: str = "DEFAULT"
     context_checkpoint_name: str = "context"
     softmax_type: str = "vanilla"

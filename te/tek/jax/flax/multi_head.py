@@ -60,9 +60,12 @@ def token_axes(module: Any, *features: str | None, outer: bool = False) -> Axes 
 
     With no roles there are none, since a constraint would then gather whatever the caller has divided.
     """
-    if not any(divides([name]) for name in (sharding.BATCH_AXES, sharding.SEQLEN_TP_AXES, sharding.HEAD_AXES)):
+    names = sharding.SEQLEN_AXES, sharding.SEQLEN_TP_AXES
+    if sharding.global_mesh_resource().cp_resource:
+        names = sharding.SEQLEN_CP_AXES, sharding.SEQLEN_CP_TP_AXES
+    if not any(divides([name]) for name in (sharding.BATCH_AXES, names[1], sharding.HEAD_AXES)):
         return None
-    sequence = sharding.SEQLEN_TP_AXES if outer and module.enable_sequence_parallel else sharding.SEQLEN_AXES
+    sequence = names[outer and bool(module.enable_sequence_parallel)]
     return *(sharding.BATCH_AXES, sequence)[:: -1 if module.transpose_batch_sequence else 1], *features
 
 
@@ -280,12 +283,14 @@ class MultiHeadAttention(nn.Module):
             hidden, bias = step.hidden(kind.is_causal(), window), step.rows("bias", bias)
             mask = hidden | (step.rows("mask", mask) != 0) if kind.is_padding() and mask is not None else hidden
             mask_type, window = "padding", None
+        in_shard = bool(sharding.active_mesh().manual_axes)  # where RoPE would not know a token's position
         shared = "attention_dropout", "attn_bias_type", "dropout_rng_name", "float32_logits", "softmax_type"
         core = DotProductAttention(
             self.head_dim,
             *self._head_counts(),
             attn_mask_type=mask_type,
             window_size=window,
+            context_parallel_axis="" if step or in_shard else sharding.global_mesh_resource().cp_resource or "",
             scale_factor=1 / math.sqrt(self.head_dim) if self.scale_attn_logits else 1.0,
             transpose_batch_sequence=bool(self.transpose_batch_sequence),
             **{name: getattr(self, name) for name in (*shared, "score_mod", "score_mod_bprop")},

@@ -147,8 +147,8 @@ def context_parallelism():
     module, x = DotProductAttention(SIZE, HEADS, context_parallel_axis="b"), arrays()
     with jax.set_mesh(jax.make_mesh((8, 1), ("a", "b"), (AUTO, AUTO))):
         jax.eval_shape(lambda: module.apply({}, *x.values()))
-    with mesh_of(), pytest.raises(NotImplementedError, match="context_parallel_axis is 'b'"):
-        module.apply({}, *x.values())
+    with mesh_of(), pytest.raises(ValueError, match="12 queries and 12 keys; accepted: multiples of 8"):
+        module.copy(context_parallel_axis=("a", "b"), context_parallel_causal_load_balanced=True).apply({}, *x.values())
 
 
 def lowered_for_cuda(function, target):
