@@ -33,7 +33,7 @@ Sets = tuple[QuantizerSet, ...]
 
 
 def _rounded(function: Rounding, x: jax.Array, side: str, sizes: jax.Array | None) -> jax.Array:
-    """A user's function sees each expert's kernel alone, and ragged groups as one matrix in which no block spans two."""
+    """A user's function sees each kernel alone, and ragged groups as one matrix in which no block spans two."""
     if sizes is None:
         return jax.vmap(function)(x) if side == "row" else jax.vmap(function)(x.mT).mT
     slots = slots_of(sizes, len(x))

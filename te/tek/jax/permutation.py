@@ -57,7 +57,7 @@ def token_dispatch(
 ) -> tuple[jax.Array, jax.Array | None, jax.Array, jax.Array | None, jax.Array]:
     """The rows in the order of their experts, their `probs`, `row_id_map`, `pad_offsets` and `tokens_per_expert`.
 
-    With `align_size`, zeros pad each expert to a multiple of it, which `tokens_per_expert` counts, and there are as many
+    With `align_size`, zeros pad each expert to a multiple of it, which `tokens_per_expert` counts. There are as many
     rows as the worst routing of `num_out_tokens` needs. Routes beyond the last row are dropped.
     """
     align = 1 if align_size is None else count("align_size", align_size)

@@ -273,8 +273,9 @@ class DelayedScaleQuantizer(Quantizer):
                 f"amax_history has shape {self.amax_history.shape}; "
                 f"accepted: {(*groups, length)}, the recipe's amax_history_len"
             )
-        if groups:
+        if groups and self.scale.shape != groups:
             self.scale = jnp.broadcast_to(self.scale, groups)
+        if groups and self.amax_history.ndim == 1:
             self.amax_history = jnp.broadcast_to(self.amax_history, (*groups, length))
 
     @property

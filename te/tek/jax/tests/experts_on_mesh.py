@@ -235,7 +235,9 @@ def guards():
 def sent_rows():
     """A ragged exchange carries each route once, whatever the capacity, and what is sent is what is received."""
     counts = np.random.default_rng(0).integers(0, 9, (4, 8), np.int32)
-    out, back, *_ = jax.jit(jax.vmap(lambda shard: exchange.plan_traffic(counts, shard, 999, 4)))(np.arange(4))
+    out, back, *_ = jax.jit(jax.vmap(lambda shard: exchange.plan_traffic(jnp.asarray(counts), shard, 999, 4)))(
+        np.arange(4)
+    )
     assert_equal((out.send_sizes, back.recv_sizes), (counts, counts))
     assert_equal((out.recv_sizes, back.send_sizes), [counts.reshape(4, 4, 2).swapaxes(0, 1).reshape(4, 8)] * 2)
 
