@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from tek_ci.command import CommandError, Exit, print_json
 from tek_ci.console import progress, show
 from tek_validation import diagnosis, gpus, requirements, runner
 from tek_validation.environment import Environment, inspect_environment, installed_frontends
+from tek_validation.ranks import launchers
 from tek_validation.report import Report, Verdict
 from tek_validation.reports import files, terminal
 from tek_validation.requirements import GATE, NO_BASELINE
@@ -25,6 +27,7 @@ from tek_validation.runner import Outcome, Selection, Stage
 from tek_validation.storage import BadInput
 
 EXITS = {Verdict.PASSED: Exit.HOLDS, Verdict.FAILED: Exit.FAILED, Verdict.INCONCLUSIVE: Exit.INCONCLUSIVE}
+DISTRIBUTED = "distributed"
 TOOLS = {"pytest": "pytest", "xdist": "pytest-xdist", "pytest_benchmark": "pytest-benchmark"}
 #: The quick benchmarks are about a fifth of parity's work, so more would only take cores from it.
 _MOST_WARMERS = 3
@@ -38,8 +41,29 @@ def shipped_stages() -> list[Stage]:
     return [Stage("parity", runner.SUITES), benchmark_stage()]
 
 
+def stages_of(suite: str) -> list[Stage]:
+    return [Stage(DISTRIBUTED, runner.DISTRIBUTED, alone=True)] if suite == DISTRIBUTED else shipped_stages()
+
+
 def run(arguments: argparse.Namespace) -> Exit:
     check_input(arguments)
+    floor, across = arguments.min_bandwidth, arguments.suite == DISTRIBUTED
+    if floor is not None and not (across and 0 <= floor < math.inf):
+        raise CommandError(f"--min-bandwidth is {floor:g}; accepted: GB/s from 0 up, with --suite {DISTRIBUTED}")
+    if across and (arguments.all_gpus or arguments.baselines):
+        raise CommandError(
+            f"--suite {DISTRIBUTED} uses every card and has no gate, so takes no --all-gpus or --baselines"
+        )
+    if across and (launch := launchers.find(os.environ)):
+        if not importlib.util.find_spec("torch"):
+            raise CommandError("the distributed suite needs the `pytorch` extra", Exit.INCONCLUSIVE)
+        from tek_ci import cluster
+
+        return cluster.run(launch, lambda: _run_here(arguments))
+    return _run_here(arguments)
+
+
+def _run_here(arguments: argparse.Namespace) -> Exit:
     if installed_frontends():
         check_tools(arguments.keyword)
     try:
@@ -50,7 +74,7 @@ def run(arguments: argparse.Namespace) -> Exit:
         from tek_ci import all_gpus
 
         return all_gpus.run(arguments)
-    return deliver(examine(arguments, shipped_stages(), gated=True), arguments)
+    return deliver(examine(arguments, stages_of(arguments.suite), gated=arguments.suite != DISTRIBUTED), arguments)
 
 
 class Examined(NamedTuple):
@@ -72,6 +96,8 @@ def examine(
             settled = required == [requirements.GPU] and not gpus.find_driver().gpus
             environment = inspect_environment(start_frameworks=not settled)
     selection = Selection(arguments.suite, arguments.keyword, environment.why_no_gpu)
+    if arguments.suite == DISTRIBUTED:
+        selection = replace(selection, suite="full", options=(f"--min-bandwidth={arguments.min_bandwidth or 0}",))
     obstacle = _obstacle(environment, gpu_required)
     outcomes = []
     for stage, later in itertools.zip_longest(stages, stages[1:]):
@@ -84,7 +110,7 @@ def examine(
 
     seconds = round(time.monotonic() - clock, 1)
     when = started.isoformat(timespec="seconds")
-    report = Report(selection.suite, selection.keyword, when, seconds, environment, checks + demands)
+    report = Report(arguments.suite, selection.keyword, when, seconds, environment, checks + demands)
     return Examined(report, "".join(outcome.timings for outcome in outcomes), unknown)
 
 
@@ -111,7 +137,7 @@ def gate_checks(
 def check_input(arguments: argparse.Namespace, more_heads: Sequence[str] = ()) -> None:
     """Refuse what can be refused before any time is spent."""
     heads = [diagnosis.STAGE, GATE, *more_heads]
-    heads += [name for stage in shipped_stages() for name in (stage.name, *stage.stems())]
+    heads += [name for stage in stages_of(arguments.suite) for name in (stage.name, *stage.stems())]
     try:
         for name in arguments.require:
             requirements.reject_unknown(name, heads)
@@ -167,7 +193,7 @@ def _run_stage(stage: Stage, selection: Selection, environment: Environment, obs
         skipped = [Check(stem, Status.NOT_RUN, stage.name, reason) for stem in stage.stems() or [stage.name]]
         return Outcome(stage, checks=skipped)
     with progress(stage.name) as watch:
-        return runner.run_stage(stage, selection, runner.worker_count(environment.gpu), watch)
+        return runner.run_stage(stage, selection, 1 if stage.alone else runner.worker_count(environment.gpu), watch)
 
 
 def _judge_requirements(

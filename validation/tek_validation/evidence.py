@@ -15,6 +15,8 @@ class Evidence:
         self.facts: dict[str, Any] = {}
         self.on_pass = Status.PASSED
         self.on_skip = Status.NOT_RUN
+        #: Whether other processes held a GPU for this check.
+        self.used_gpu = False
 
     def error(self, name: str, error: float, budget: float) -> None:
         """Record an error, and raise AssertionError unless it is within the budget. NaN is within none.

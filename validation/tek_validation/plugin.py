@@ -80,7 +80,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     if report.when == "teardown":
         check.errors, check.facts = evidence.errors, evidence.facts
         check.claims = [Claim(*mark.args, **mark.kwargs) for mark in item.iter_markers("claim")]
-        used_gpu = check.status == Status.PASSED and gpus.gpu_in_use()
+        used_gpu = check.status == Status.PASSED and (evidence.used_gpu or gpus.gpu_in_use())
         vars(report).update(tek_check=json.dumps(check.to_json()), tek_used_gpu=used_gpu)
     return report
 

@@ -16,6 +16,7 @@ from tek_validation.processes import describe_exit, log_tail, python_child, usab
 from tek_validation.results import Check, Status
 
 SUITES = Path(__file__).parent / "suites"
+DISTRIBUTED = Path(__file__).parent / "distributed"
 INI_FILE = Path(__file__).parent / "checks.ini"
 SILENCE_LIMIT_SECONDS = 900.0
 """A hung kernel never returns. The slowest honest check, a cold `torch.compile`, takes a few minutes."""
@@ -39,6 +40,8 @@ class Stage:
     pattern: str = "test_*.py"
     timed: bool = False
     """A timed stage runs in one process, with pytest-benchmark, which xdist would disable."""
+    alone: bool = False
+    """Its checks start processes of their own, so it has one worker."""
 
     def stems(self) -> list[str]:
         """The first parts of its checks' ids, known without importing anything."""

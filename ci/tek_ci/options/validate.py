@@ -2,16 +2,20 @@ import argparse
 from pathlib import Path
 
 SUMMARY = "check the environment, parity and speed, and write a report"
+SUITES = ("quick", "full")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_selection(parser, "tek-report")
+    add_selection(parser, "tek-report", (*SUITES, "distributed"))
+    parser.add_argument(
+        "--min-bandwidth", type=float, metavar="GB/S", help="in the distributed suite, fail below this bus bandwidth"
+    )
     parser.add_argument("--all-gpus", action="store_true", help="validate each visible card in turn, and merge them")
 
 
-def add_selection(parser: argparse.ArgumentParser, out: str) -> None:
+def add_selection(parser: argparse.ArgumentParser, out: str, suites: tuple[str, ...] = SUITES) -> None:
     """What `tek nightly` takes too."""
-    parser.add_argument("--suite", choices=("quick", "full"), default="quick", help="how much to run (default: quick)")
+    parser.add_argument("--suite", choices=suites, default="quick", help="how much to run (default: quick)")
     parser.add_argument(
         "--require",
         action="append",

@@ -7,6 +7,10 @@ from tek_validation.gpus import find_driver
 SIZES = (2, 4)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--min-bandwidth", type=float, default=0.0, help="the least bus bandwidth, in GB/s")
+
+
 def pytest_generate_tests(metafunc):
     """A world of 1 says something only under NCCL. "all" is every rank that there is."""
     if "ranks" in metafunc.fixturenames:
@@ -35,4 +39,4 @@ def pool(request):
 def ranks(pool, world, evidence):
     from tek_validation.ranks.pool import Ranks
 
-    return Ranks(pool, pool.slots if world == "all" else world, evidence)
+    return Ranks(pool, pool.everyone if world == "all" else world, evidence)

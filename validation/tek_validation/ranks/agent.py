@@ -1,6 +1,7 @@
 """Fork the ranks of one node. The agent has imported torch and never touches a GPU, so a fork takes no time."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import signal
@@ -24,6 +25,8 @@ class Agent:
         if pid := os.fork():
             return pid
         try:
+            if sys.platform == "linux":  # PR_SET_PDEATHSIG: a rank that hangs must not outlive its agent
+                ctypes.CDLL(None).prctl(1, signal.SIGKILL)
             rank.serve(self._address, self._number, generation, seat)
         finally:
             traceback.print_exc()

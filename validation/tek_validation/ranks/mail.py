@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+Store, StoreError = dist.Store, dist.DistError
+
 #: Holds the `Address` of the agents that a launcher started. Without it a pool starts its own.
 ADDRESS_VARIABLE = "TEK_RANKS"
 JOIN_LIMIT = timedelta(minutes=5)

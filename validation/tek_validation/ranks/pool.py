@@ -43,6 +43,8 @@ class Outcome:
 class Pool:
     def __init__(self, address: mail.Address, use_gpu: bool, trouble: Callable[[], str] = lambda: "") -> None:
         self.slots, self._local, self.use_gpu, self._trouble = address.slots, bool(address.file), use_gpu, trouble
+        #: The largest world worth timing: a rank for each card, where there are several.
+        self.everyone = address.slots
         self._store = address.connect()
         self._generation: mail.Generation | None = None
         self._count = 0
@@ -110,10 +112,12 @@ def opened(use_gpu: bool, cards: int) -> Iterator[Pool]:
     slots = max(FEWEST_SLOTS, cards if use_gpu else 0)
     with tempfile.TemporaryDirectory(prefix="tek-ranks-", ignore_cleanup_errors=True) as folder:
         address, log = mail.Address(slots, file=os.path.join(folder, "store")), Path(folder, "agent.log")
-        seats = [f"{slot},{slot},{slots}" for slot in range(slots)]
+        seats = [f"{slot},{slot}" for slot in range(slots)]
         variables = {"OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": "lo"} if os.uname().sysname == "Linux" else {})}
         with python_child(["-m", "tek_validation.ranks.agent", str(address), *seats], log, variables) as agent:
-            yield Pool(address, use_gpu, lambda: _trouble(agent, log))
+            pool = Pool(address, use_gpu, lambda: _trouble(agent, log))
+            pool.everyone = cards if use_gpu and cards > 1 else slots
+            yield pool
 
 
 def _trouble(agent: subprocess.Popen[bytes], log: Path) -> str:
@@ -150,6 +154,7 @@ class Ranks:
             worst[error.name] = max(worst.get(error.name, error), error, key=lambda error: error.share)
         self.evidence.errors += worst.values()
         self.evidence.note(**outcomes[0].facts, ranks=self.size, worlds=len(worlds))
+        self.evidence.used_gpu |= outcomes[0].facts.get("device", "CPU") != "CPU"
         if reason := next((outcome.skipped for outcome in outcomes if outcome.skipped), ""):
             pytest.skip(reason)
         return worlds

@@ -19,11 +19,10 @@ from tek_validation.ranks import mail
 
 
 class Seat(NamedTuple):
-    """A process's number among all of them, its number on its node, and how many are on that node."""
+    """A process's number among all of them, and on its node."""
 
     slot: int
     local: int
-    neighbours: int
 
 
 class Rank:

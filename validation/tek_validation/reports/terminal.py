@@ -50,6 +50,7 @@ def render(report: Report) -> RenderableType:
         literal(", ".join([environment.software, *origin(environment)]), "dim"),
         *section("Checks", _count_rows(report.checks)),
         *section("Speed", _speed_rows(report.checks)),
+        *section("Network", _network_rows(report.checks)),
         *section("Not run", _not_run_rows(report.checks)),
         *section("Failed", failure_rows(report.failures)),
         Text(),
@@ -77,6 +78,16 @@ def _speed_rows(checks: Sequence[Check]) -> list[list[str | Text]]:
             outcome = Text(f"{speed.goal} MISSED", "bold yellow") if speed.missed else Text(speed.goal, "green")
             name = check.id.removeprefix("bench_")
             rows.append([name, f"{speed.value:.4g} {speed.unit}", f"{speed.ratio:.2f}x {speed.against}", outcome])
+    return rows
+
+
+def _network_rows(checks: Sequence[Check]) -> list[list[str | Text]]:
+    rows: list[list[str | Text]] = []
+    for check in checks:
+        facts, name = check.facts, check.id.removeprefix("network/")
+        found = f"{facts['bus_gb_per_s']} GB/s" if "bus_gb_per_s" in facts else ", ".join(facts.get("links", ()))
+        if found and name != check.id:
+            rows.append([name, found, f"{facts.get('ranks')} ranks on {facts.get('backend')}"])
     return rows
 
 
