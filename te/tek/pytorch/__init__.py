@@ -185,7 +185,7 @@ __all__ = [
 ]
 
 #: Imported on first use: `fp8` warns that it is deprecated, and few programs need the others.
-_ON_DEMAND = ("cpp_extensions", "cpu_offload_v1", "float8_tensor", "fp8", "triton")
+_ON_DEMAND = ("cpp_extensions", "cpu_offload_v1", "ep", "float8_tensor", "fp8", "triton")
 
 
 def __getattr__(name: str) -> ModuleType:
