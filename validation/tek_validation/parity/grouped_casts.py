@@ -27,7 +27,7 @@ from tek_validation.parity import samples
 from tek_validation.parity.casts import copy_of, expect_column_sums
 from tek_validation.parity.compare import Results, expect_identical
 from tek_validation.parity.producers import Maker, activation_model, normal
-from tek_validation.parity.targets import Target
+from tek_validation.parity.targets import Frontend, Target
 
 Inputs = dict[str, np.ndarray]
 #: Between the groups' delayed-scaling slots.
@@ -101,7 +101,8 @@ def _expect_rest(
     evidence: Evidence, name: str, got: Results, want: Results, x: np.ndarray, group: int, state: Inputs
 ) -> None:
     """A group's bias gradient and running amax. The slots between the groups' must be as they were."""
-    if "dbias" in got and np.isfinite(np.abs(x.astype(np.float32)).sum(0)).all() and "tiny" not in name:
+    largest = np.abs(x.astype(np.float32)).max(initial=0.0)
+    if "dbias" in got and (largest == 0 or 1e-5 < largest < 1e4):  # else the sum may leave its type's normal range
         expect_column_sums(evidence, f"{name} dbias", got["dbias"][group], x)
     if "amax" in want:
         slots = slice(group * STRIDE, (group + 1) * STRIDE)
@@ -203,3 +204,47 @@ def ragged_calls() -> Iterator[tuple[Op, Any, Inputs]]:
         for cols, run in ((128, 0), (70, 0), (96, 32)):
             inputs = scaled_inputs(swiglu, True, rows, cols, "bfloat16") | {"splits": splits}
             yield SCALED_ACTIVATION, ScaledActivate(swiglu, output, run), inputs
+
+
+def expect_huge_groups(evidence: Evidence, frontend: Frontend, spec: QuantSpec, elements: int) -> None:
+    """A small group whose rows lie beyond `elements`, and a small matrix at the end of such a stack."""
+    cols, options, state = 4096, Quantize(spec), grouped_state(spec, 3)
+    last, rows = samples.uneven((200, cols), "bfloat16"), elements // cols
+    index = np.concatenate([np.zeros(rows + 5, np.int32), np.arange(200, dtype=np.int32)])
+    given, splits = {name: frontend.put(x) for name, x in state.items()}, np.int32([rows // 2, rows // 2 + 5, 200])
+    x, sizes, place = frontend.put(last)[frontend.put(index)], frontend.put(splits), [*places(splits, len(index))][-1]
+    result, want = (
+        frontend.launch(GROUPED_QUANTIZE, options, x=x, splits=sizes, **given),
+        _alone(options, last, place, state),
+    )
+    del x
+    for side in options.sides:
+        widen = GroupedDequantize(spec, "bfloat16", side)
+        wanted = host.run_reference(DEQUANTIZE, widen.single, **copy_of(want, side))["values"]
+        values = frontend.launch(GROUPED_DEQUANTIZE, widen, **copy_of(result, side), splits=sizes)["values"]
+        got = frontend.get(values[place.rows] if side == "row" else values[:, place.slot : place.slot + 200])
+        wanted = wanted[:200] if side == "row" else wanted[:, :200]
+        expect_identical(evidence, f"{spec.label}: ragged {side} copy", {"values": got}, {"values": wanted})
+        del values
+    del result
+
+    count, height = rows // 1024 + 1, 1024
+    matrix, state = np.tile(last[:128], (height // 128, 1)), grouped_state(spec, count)
+    x = frontend.put(np.stack([matrix * 0, matrix]))[frontend.put(np.int32([0] * (count - 1) + [1]))]
+    result = frontend.launch(GROUPED_QUANTIZE, options, x=x, **{name: frontend.put(x) for name, x in state.items()})
+    want = _alone(options, matrix, Place(count - 1, 0, 0, (count - 1) * height), state)
+    got = {name: frontend.get(result[name][-1:]).reshape(want[name].shape) for name in want if name != "amax"}
+    expect_identical(evidence, f"{spec.label}: last matrix", got, {name: want[name] for name in got})
+
+
+def expect_huge_activation(evidence: Evidence, frontend: Frontend, elements: int) -> None:
+    """The gradient for rows that lie beyond `elements` equals that for the same rows alone."""
+    options, small = (
+        ScaledActivate(Activation("swiglu")),
+        scaled_inputs(Activation("swiglu"), True, 200, 2048, "bfloat16"),
+    )
+    index = frontend.put(np.concatenate([np.zeros(elements // 4096 + 5, np.int32), np.arange(200, dtype=np.int32)]))
+    large = {name: frontend.put(x)[index] for name, x in small.items()}
+    result = frontend.launch(SCALED_ACTIVATION, options, **large, splits=frontend.put(np.int32([7, len(index) - 7])))
+    want = frontend.run(SCALED_ACTIVATION, options, **small, splits=np.int32([7, 193]))
+    expect_identical(evidence, "activation", {name: frontend.get(x[-200:]) for name, x in result.items()}, want)

@@ -14,7 +14,7 @@ from tek.pytorch.packing import Pack, copy_pack, ragged_pack, stacked_pack
 from tek.pytorch.runner import Program, cached, run
 from tek.pytorch.tensor.packed import alike, packed, packed_spec, shared, transposed
 from tek.pytorch.tensor.storage import Shape, public_arrays
-from tek.pytorch.tensor.storage.grouped_tensor_storage import BUFFERS, GroupedTensorStorage, format_fields
+from tek.pytorch.tensor.storage.grouped_tensor_storage import BUFFERS, GroupedTensorStorage
 from tek_kernels.dequantize.reference import unswizzle
 from tek_kernels.grouped_quantize import GROUPED_AMAX, GROUPED_DEQUANTIZE, GROUPED_QUANTIZE, GroupedDequantize
 from tek_kernels.grouped_quantize.layout import STRIPE, bounds
@@ -38,8 +38,6 @@ def own_spec(x: GroupedTensorStorage) -> QuantSpec:
 def quantize_ragged(target: GroupedTensorStorage, x: Tensor) -> None:
     """Fill an empty storage with the groups of x. Under delayed scaling they share the quantizer's scale and amax."""
     quantizer, groups = target.quantizer, target.num_tensors
-    target._with_gemm_swizzled_scales, nvfp4_max, *nvfp4 = format_fields(quantizer).values()
-    target._nvfp4 = nvfp4[0], nvfp4[1], nvfp4_max
     options = replace(quantizer._options(), spec=(spec := own_spec(target)))
     inputs: dict[str, Any] = {"x": dense(x), "splits": dense(target.first_dims)}  # type: ignore[arg-type]
     if spec.measured and quantizer.with_amax_reduction:

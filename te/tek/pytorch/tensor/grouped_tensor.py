@@ -12,7 +12,7 @@ from tek.pytorch.tensor.base import StraightThrough, aten, plain, through_values
 from tek.pytorch.tensor.grouped_copies import quantize_ragged
 from tek.pytorch.tensor.quantizer import Quantizer
 from tek.pytorch.tensor.storage import Shape, separated
-from tek.pytorch.tensor.storage.grouped_tensor_storage import GroupedTensorStorage
+from tek.pytorch.tensor.storage.grouped_tensor_storage import GroupedTensorStorage, format_fields
 
 
 class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
@@ -165,6 +165,7 @@ def group_quantize(tensor: Tensor, quantizer: Quantizer, num_tensors: int, first
     if x.dim() != 2:
         raise ValueError(f"tensor has shape {tuple(x.shape)}; accepted: a matrix")
     fields = {"num_tensors": num_tensors, "quantizer": quantizer, "first_dims": first_dims.to(x.device)}
+    fields |= format_fields(quantizer)
 
     def convert(x: Tensor) -> GroupedTensor:
         outline = GroupedTensorStorage(x.shape, x.dtype, **fields)  # type: ignore[arg-type]
