@@ -20,7 +20,7 @@ from tek_kernels.quantize.options import Output
 from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast, Rope
 from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_perf.casts import SPECS, state_for
-from tek_perf.resources import gated_delta, grouped_gemm, routing
+from tek_perf.resources import gated_delta, grouped_casts, grouped_gemm, routing
 from tek_validation.parity.optimizers import CALLS
 
 _BF16, _TOKENS, _HIDDEN = "bfloat16", 8192, 4096
@@ -107,6 +107,7 @@ def _products() -> dict[str, Build]:
     return {
         "gated_gemm[delayed]": Build(GATED_GEMM, gemm, operands | _STATE),
         **{name: Build(*call) for name, call in grouped_gemm.calls().items()},
+        **{name: Build(*call) for name, call in grouped_casts.calls().items()},
         "attention": forward,
         "attention[fp8]": Build(ATTENTION, Attention(window=(-1, 0), fp8=True), _HEADS),
         "attention_backward": Build(ATTENTION_BACKWARD, causal, saved),

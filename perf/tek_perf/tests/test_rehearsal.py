@@ -16,10 +16,11 @@ from tek_perf import casts, contest, device, peers, shapes, steps, summary  # no
 from tek_perf.benchmarks import (  # noqa: E402
     bench_attention,
     bench_casts,
+    bench_grouped_casts,
     bench_kernels,
     bench_layers,
     bench_linear,
-    bench_routing,  # noqa: E402
+    bench_routing,
 )
 from tek_perf.benchmarks.bench_compile import test_compiled_step as compiled_step  # noqa: E402
 from tek_perf.benchmarks.bench_ops import test_mlp as ops_mlp  # noqa: E402
@@ -53,6 +54,7 @@ CASES = [
     (bench_routing.test_unpermute, "32-even-index"),
     *((bench_routing.test_router, work) for work in ("softmax-8", "sigmoid-256", "balance-32")),
     (bench_casts.test_quantize, "mx"),
+    *((bench_grouped_casts.test_grouped_cast, f"{what}-2-even-delayed") for what in ("tokens", "weights", "dswiglu")),
     (ops_mlp, "1b-delayed"),
     (compiled_step, "1b-delayed"),
     (bench_linear.test_pytorch, "current"),
@@ -70,6 +72,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(casts, "MATRIX", Array((16, 64), "bfloat16"))
     monkeypatch.setattr(bench_linear, "LARGE", (16, 32, 16))
     monkeypatch.setattr(bench_linear, "DEPTH", 1)
+    monkeypatch.setattr(bench_grouped_casts, "MATRIX", (32, 32))
     monkeypatch.setattr(bench_routing, "ROWS", (32, 16))
     monkeypatch.setattr(contest, "_MOST_STEPS", 1)
     monkeypatch.setattr(contest, "_KERNEL_STEPS", 1)
