@@ -137,9 +137,10 @@ def _move(
 
 def _optional(op: str, options: Move, inputs: Mapping[str, Array], probs: tuple[int, ...]) -> dict[str, Array]:
     tokens, slots = _routes(op, options, inputs)
-    forms = {"pad_offsets": (INTEGERS, slots)} if options.form == "mask" else {}
-    kinds = {**forms, "weights": (FLOAT_MAX, tokens, slots), "probs": (FLOAT_MAX, *probs)}
-    return {name: checked(op, inputs, name, *kind) for name, kind in kinds.items() if name in inputs}
+    padded = options.form == "mask" and "pad_offsets" in inputs
+    offsets = {"pad_offsets": checked(op, inputs, "pad_offsets", INTEGERS, slots)} if padded else {}
+    shapes = {"weights": (tokens, slots), "probs": probs}
+    return offsets | {name: checked(op, inputs, name, FLOAT_MAX, *shapes[name]) for name in shapes if name in inputs}
 
 
 def plan_permute(options: Move, inputs: Mapping[str, Array], arch: int) -> Plan:

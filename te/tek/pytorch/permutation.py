@@ -55,6 +55,8 @@ def _carried(x: Tensor, probs: Tensor | None, shape: Sequence[int], *route: Any)
 
 
 def _routing(inp: Any, routing_map: Tensor) -> Tensor:
+    if not hasattr(inp, "shape"):
+        raise TypeError(f"inp is a {type(inp).__name__}; accepted: a torch.Tensor")
     if (routing := plain(routing_map, "routing_map")).dim() != 2 or routing.shape[:1] != inp.shape[:1]:
         shapes = f"routing_map has shape {tuple(routing.shape)}, and inp {tuple(inp.shape)}"
         raise ValueError(f"{shapes}; accepted: matrices with a row for each token")
@@ -137,7 +139,8 @@ def moe_permute_and_pad_with_probs(
     if align_size < 1:
         raise ValueError(f"align_size is {align_size}; accepted: 1 or more")
     padded = (counts.long() + (align_size - 1)) // align_size * align_size
-    return *_permute(inp, probs, routing, _read(padded.sum()), align_size, "mask"), padded
+    out, moved, row_id_map, offsets = _permute(inp, probs, routing, _read(padded.sum()), align_size, "mask")
+    return out, moved, row_id_map, offsets, padded
 
 
 def _tokens(row_id_map: Tensor, weights: Tensor | None, shape: Sequence[int] | None, form: str) -> int:

@@ -39,12 +39,15 @@ def _permute_quantized(x: Any, move: Move, probs: Tensor | None, **route: Tensor
         rows, cols = public_arrays(spec, shape, "row")["scale"].shape
         scales = scales.T if spec.scaling == "block" else scales
         arrays["scale"] = arrays_on(x.device).pad(scales[:rows, :cols], rows, cols).contiguous()
-    for name in ("amax",) * ("amax" in arrays) + ("scale",) * (not spec.block):
-        by_row = spec.row_scaled and launch(PERMUTE, move, x=arrays[name][:tokens, None], **route)
-        arrays[name] = by_row[0][:, 0] if by_row else arrays[name].clone()
+    else:
+        arrays["scale"] = arrays["scale"].clone()
+    if spec.row_scaled:
+        arrays["amax"] = launch(PERMUTE, move, x=arrays["amax"][:tokens, None], **route)[0].view(-1)
+    elif "amax" in arrays:
+        arrays["amax"] = arrays["amax"].clone()
     values = dict.fromkeys(x._COPIES["col"].values()) | {x._COPIES["row"][name]: one for name, one in arrays.items()}
     fields = x.get_metadata() | {x._KEYWORDS.get(name, name[1:]): one for name, one in values.items()}
-    result = type(x)(shape, x.dtype, **fields) if isinstance(x, Tensor) else type(x)(**fields)
+    result: Any = type(x)(shape, x.dtype, **fields) if isinstance(x, Tensor) else type(x)(**fields)
     result._shape = shape
     return [result, *carried]
 

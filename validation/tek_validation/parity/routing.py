@@ -1,6 +1,6 @@
 """Routing problems, and FP64 models of them that go token by token and share no code with the references."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from tek_kernels.plan import Op
 from tek_kernels.router import BALANCE, BALANCE_GRADIENT, ROUTER, ROUTER_GRADIENT, Balance, Router
 
 Arrays = dict[str, np.ndarray]
-_SCORES = {
+_SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "softmax": np.exp,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sqrtsoftplus": lambda x: np.sqrt(np.log(1 + np.exp(x))),
@@ -62,7 +62,12 @@ class Scoring(NamedTuple):
             chosen = self._choose(x if by_logits else _SCORES[self.options.score](x) + inputs.get("bias", 0))
             slopes = self._weights(x + 1e-30j * np.eye(self.experts), chosen).imag / 1e-30
             rows.append(
-                (np.int32(chosen), np.isin(range(self.experts), chosen), self._weights(x, chosen), slopes @ grad)
+                (
+                    np.array(chosen, np.int32),
+                    np.isin(range(self.experts), chosen),
+                    self._weights(x, chosen),
+                    slopes @ grad,
+                )
             )
         names = "indices", "routing_map", "probs", "dlogits"
         return {name: np.array([row[place] for row in rows]) for place, name in enumerate(names)}
@@ -191,8 +196,9 @@ def calls() -> Iterator[tuple[Op, Any, Arrays]]:
     yield BALANCE_GRADIENT, Balance(1.0, 13), {"upstream": np.ones(1, np.float32), "counts": counts}
     yield CHUNK_MAP, Layout(21), {"sizes": np.array([4, -2, 0, 2**40, 3]), "order": np.array([3, 3, 9, -1, 0])}
     for routes in (ROUTES["mask-padded-gaps"], ROUTES["index"]):
-        yield (call := routes.map_call())
-        made = host.run_reference(*call[:2], **call[2])
+        op, layout, given = routes.map_call()
+        yield op, layout, given
+        made = host.run_reference(op, layout, **given)
         wrong = np.random.default_rng(0).choice([-7, 0, 3, 2**31 - 1, len(made["used"])], made["row_id_map"].shape)
         for arrays in (made, made | {"row_id_map": wrong.astype(np.int32)}):
             yield from routes.move_calls(arrays).values()
