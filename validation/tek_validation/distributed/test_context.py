@@ -1,5 +1,6 @@
 """Context-parallel attention gives what one process does, and sends what docs/context-parallel.md says."""
 
+import copy
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tek.pytorch.parallel import comm  # noqa: E402
 from tek.pytorch.parallel.agreement import RankError  # noqa: E402
 from tek_kernels.spec import QuantSpec  # noqa: E402
 from tek_validation.parity import budgets  # noqa: E402
+from tek_validation.parity.catalogue import case  # noqa: E402
 from tek_validation.parity.compare import relative_error  # noqa: E402
 from tek_validation.parity.on_pytorch import without_tf32  # noqa: E402
 
@@ -59,6 +61,7 @@ CASES = {
     "a-rank-has-only-padding": Case(**_PACKED, queries=(1,), spare=24),
     "no-tokens": Case(**_PACKED, queries=(0,)),
 }
+QUICK = ("window-sink", "padded", "bias", "thd-bottom-right", "thd-fp8-sink", "a-rank-has-only-padding")
 #: Chunks as long as these go to cuDNN.
 LONG = {
     "causal": Case("sbhd", queries=(1024,), options=_SINK),
@@ -189,12 +192,13 @@ def attend(rank, scheme, name, long=False):
 
 @pytest.mark.claim("te-2.19", 3290, untested="FlashAttention 4: the backends are cuDNN and tek's own kernels")
 @pytest.mark.worlds(1, 2, 4)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [case(name, name, quick=name in QUICK) for name in CASES])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_equals_one_process(ranks, scheme, name):
     ranks.run(attend, scheme, name)
 
 
+@pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LONG)
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -309,7 +313,7 @@ def divide_heads(rank, scheme, name):
     want, module = own(trial.expected()), trial.module(tp_size=2)
     module.set_tensor_parallel_group(mesh.get_group("tp"))
     share(module, rank, scheme, mesh.get_group("cp"))
-    got = trial.step(module, own(trial.tensors), "bfloat16")
+    got = trial.step(copy.deepcopy(module), own(trial.tensors), "bfloat16")
     if "sink" in got:
         got["sink"] = comm.all_reduce(got["sink"], mesh.get_group("cp")).wait()
     expect_near(rank, got, want, math.sqrt(6) * budgets.elementwise("bfloat16"))

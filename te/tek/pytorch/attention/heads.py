@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
-
 from tek.pytorch.attention.settings import check_count
+from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.parallel.tensor import SharedByCopies, ranks_of
 
 
 def head_sizes(kv_channels: Any) -> tuple[int, int]:
@@ -14,10 +14,24 @@ def head_sizes(kv_channels: Any) -> tuple[int, int]:
     return check_count("kv_channels", key), check_count("kv_channels", value)
 
 
-def tensor_parallel_ranks(tp_group: Any, tp_size: Any, **heads: int) -> int:
-    """How many ranks share each of these numbers of heads. A group has the last word."""
-    ranks = check_count("tp_size", tp_size) if tp_group is None else torch.distributed.get_world_size(tp_group)
-    for name, count in heads.items():
-        if count % ranks:
-            raise ValueError(f"{name} is {count}; accepted: a multiple of the tensor-parallel size, {ranks}")
-    return ranks
+class HeadsModule(TransformerEngineBaseModule):
+    """Heads are independent, so a tensor-parallel rank just takes its share of them, and nothing is sent."""
+
+    def __init__(self, name: str | None) -> None:
+        super().__init__(name)
+        self._shared_groups: dict[str, Any] = {}  # ahead of the groups themselves, where `deepcopy` meets it first
+
+    def _divide(self, tp_group: Any, tp_size: Any, **heads: int) -> int:
+        """Among how many ranks each of these numbers of heads is divided. A group has the last word."""
+        self.tp_size = ranks = ranks_of(tp_group, tp_size)
+        for name, count in heads.items():
+            if count % ranks:
+                raise ValueError(f"{name} is {count}; accepted: a multiple of the tensor-parallel size, {ranks}")
+        HeadsModule.set_tensor_parallel_group(self, tp_group)
+        return ranks
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """A module that was built with all of its heads keeps them, as in a layer that is not divided."""
+        if (ranks := ranks_of(tp_group, self.tp_size)) != self.tp_size > 1:
+            raise ValueError(f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the heads")
+        self._shared_groups["tensor"], self.tp_group = tp_group and SharedByCopies(tp_group), tp_group

@@ -14,6 +14,8 @@ import tek.pytorch as te
 from tek.common import score_mod
 from tek.common.recipe import DelayedScaling, Float8CurrentScaling
 from tek.pytorch.attention import backends, cudnn_graphs
+from tek.pytorch.attention.context_parallel import thd_get_partitioned_indices
+from tek.pytorch.attention.dot_product_attention.utils import get_full_cu_seqlens
 from tek_kernels import choices
 
 HEADS, GROUPS, SIZE = 4, 2, 16
@@ -423,3 +425,19 @@ def test_queries_without_keys_when_the_passes_have_different_backends(device, op
     found = results(out[0] if option == "max_logit" else out, leaves)
     assert all(x.isfinite().all() and x.any() for x in found)
     assert not found[0][:, :136].any() and not found[1][:, :136].any()
+
+
+@pytest.mark.parametrize(
+    "rank, want", [(0, [0, 1, 6, 7, 8, 9, 10, 17, 18, 19, 20, 23]), (1, [2, 3, 4, 5, 11, 12, 13, 14, 15, 16, 21, 22])]
+)
+def test_a_context_parallel_ranks_packed_tokens(device, rank, want):
+    """The four after the last sequence are dealt out as one more."""
+    index = thd_get_partitioned_indices(torch.tensor([0, 8, 8, 20], device=device), 24, 2, rank)
+    assert index.dtype is torch.int32 and index.tolist() == want
+
+
+@pytest.mark.parametrize("name, value", [("cu_seqlens", torch.tensor([0, 6])), ("total_tokens", 10), ("rank", 2)])
+def test_a_bad_partition_is_named(name, value):
+    given = {"cu_seqlens": get_full_cu_seqlens(2, 4, "cpu"), "total_tokens": 8, "world_size": 2, "rank": 0}
+    with pytest.raises(ValueError, match=f"^{name} .*accepted"):
+        thd_get_partitioned_indices(**given | {name: value})

@@ -31,9 +31,9 @@ class ShardedCall(Call):
 
     aligned = True  # see `Planner`
 
-    def __init__(self, settings: Settings, layers: Any, heads: tuple[int, int, int, int], context: Context) -> None:
+    def __init__(self, settings: Settings, layers: Any, heads: Any, context: Context, title: str) -> None:
         super().__init__(settings, layers, heads)
-        self.context, self.title = context, f"DotProductAttention{heads}"
+        self.context, self.title = context, title
         if context.heads is not None and heads[0] % (ranks := context.heads.size()):
             raise ValueError(f"query_layer has {heads[0]} heads; accepted with a2a: a multiple of its {ranks} ranks")
         for name, tokens in zip(NAMES, self.operands.tokens, strict=False):
@@ -84,7 +84,7 @@ class ShardedCall(Call):
 
     def _agree(self) -> None:
         operands, context = self.operands, self.context
-        facts = dict(zip(NAMES, map(tuple, operands.shapes), strict=True)) | vars(self.settings.options)
+        facts: dict[str, Any] = dict(zip(NAMES, map(tuple, operands.shapes), strict=True)) | vars(self.settings.options)
         tensors = dict(zip(NAMES, (self.q, self.k, self.v), strict=True)) | self.inputs
         facts |= {"dtype": operands.dtype, "cp_comm_type": context.scheme, "load balancing": context.balanced}
         facts["the other inputs"] = tuple((name, tuple(x.shape)) for name, x in self.inputs.items())
@@ -127,64 +127,51 @@ class ShardedCall(Call):
         if groups % ranks:
             self.k, self.v = (x.repeat_interleave(ranks // math.gcd(ranks, groups), -2) for x in (self.k, self.v))
         order = self._order("q", len(self.q) * ranks, ranks)
-        if self.aligned:
-            self.q, self.k, self.v = exchange.to_heads(group, order, self.q, self.k, self.v)
-        else:
-            (self.q,) = exchange.to_heads(group, order, self.q)
-            self.k, self.v = exchange.to_heads(group, self._order("kv", len(self.k) * ranks, ranks), self.k, self.v)
+        keys = order if self.aligned else self._order("kv", len(self.k) * ranks, ranks)
+        self.q, self.k, self.v = exchange.to_heads(group, (order, keys, keys), self.q, self.k, self.v)
         for name, x in self.inputs.items():
+            axis = -3 if name in _OVER_SCORES else -1
             if name in _OVER_SCORES and x.shape[2] > 1:
                 by_token = x.expand(-1, max(x.shape[1], ranks), -1, -1).permute(2, 0, 1, 3)
-                self.inputs[name] = exchange.to_heads(group, order, by_token)[0].permute(1, 2, 0, 3)
-            elif (
-                name in (*_OVER_SCORES, "sink", "slopes")
-                and x.dim()
-                and x.shape[axis := -3 if x.dim() == 4 else -1] == heads
-            ):
+                self.inputs[name] = exchange.to_heads(group, (order,), by_token)[0].permute(1, 2, 0, 3)
+            elif name in (*_OVER_SCORES, "sink", "slopes") and x.dim() and x.shape[axis] == heads:
                 self.inputs[name] = x.chunk(ranks, axis)[group.rank()]
-            elif name == "seed" and self.context.keys is None:
+            elif name == "seed" and self.context.keys is None:  # or every rank's heads would drop the same places
                 self.inputs[name] = x + group.rank()
         return order
 
-    def _planner(self, tokens: tuple[int, int]) -> Planner:
-        """`tokens` are all ranks' queries and keys."""
-        options, alibi, sides = self.settings.options, "slopes" in self.inputs, None
+    def _whole(self, side: str, tokens: int) -> dealing.Whole:
+        totals = self.inputs.get(f"cu_seqlens_{side}")
+        lengths = self.q.new_full(self.q.shape[1:2], tokens, dtype=torch.int32) if totals is None else totals.diff()
+        return dealing.Whole(tokens, lengths, self._starts(side), self.context.balanced)
+
+    def _steps(self, group: Any, gathers: bool) -> list[list[Pair]]:
+        options, balanced, ranks, rank = self.settings.options, self.context.balanced, group.size(), group.rank()
+        queries, keys, alibi, sides = len(self.q), len(self.k), "slopes" in self.inputs, None
         if "cu_seqlens_q" in self.inputs or alibi:
-            sides = []
-            for side, count in zip(_SIDES, tokens, strict=True):
-                totals = self.inputs.get(f"cu_seqlens_{side}")
-                lengths = (
-                    self.q.new_full(self.q.shape[1:2], count, dtype=torch.int32) if totals is None else totals.diff()
-                )
-                sides.append(dealing.Whole(count, lengths, self._starts(side), self.context.balanced))
-        return Planner(
-            options.window, options.bottom_right, alibi, sides and (sides[0], sides[1]), self.aligned, self.packing
-        )
+            sides = self._whole("q", queries * ranks), self._whole("kv", keys * ranks)
+        planner = Planner(options.window, options.bottom_right, alibi, sides, self.aligned, self.packing)
+        own = spans_of(rank, ranks, balanced, queries)
+        if gathers:
+            return [list(planner.pairs(own, [Span(0, 1, 0, keys * ranks)]))]
+        return [
+            list(planner.pairs(own, spans_of((rank - step) % ranks, ranks, balanced, keys))) for step in range(ranks)
+        ]
 
     def _with_all_keys(self, group: Any, *choices: Any) -> tuple[Tensor, Tensor | None]:
-        context, options, (ranks, rank) = self.context, self.settings.options, (group.size(), group.rank())
-        q, kv, gathers = self.q, torch.cat([self.k, self.v], -1), context.scheme == "all_gather"
-        halves = None
+        context, options, ranks = self.context, self.settings.options, group.size()
+        q, kv, gathers, halves = self.q, torch.cat([self.k, self.v], -1), context.scheme == "all_gather", None
         if self.packing and context.balanced:  # so that each of a rank's two chunks is an array of its own
-            halves = dealing.halves(self._bounds("q", len(q)), len(q))
-            q, kv = q[halves], kv if gathers else kv[dealing.halves(self._bounds("kv", len(kv)), len(kv))]
-        planner, own = self._planner((len(q) * ranks, len(kv) * ranks)), spans_of(rank, ranks, context.balanced, len(q))
-        if gathers:
-            keys, order = [[Span(0, 1, 0, len(kv) * ranks)]], self._order("kv", len(kv) * ranks, ranks)
-        else:
-            keys, order = (
-                [spans_of((rank - step) % ranks, ranks, context.balanced, len(kv)) for step in range(ranks)],
-                None,
-            )
+            q = q.index_select(0, halves := dealing.halves(self._bounds("q", len(q)), len(q)))
+            kv = kv if gathers else kv.index_select(0, dealing.halves(self._bounds("kv", len(kv)), len(kv)))
+        order = self._order("kv", len(kv) * ranks, ranks) if gathers else None
         given = {name: x for name, x in self.inputs.items() if name not in OFFSETS}
         rounds = options.fp8 and torch.is_grad_enabled() and any(x.requires_grad for x in (q, kv, *given.values()))
-        steps = [list(planner.pairs(own, spans)) for spans in keys]
-        plan = self._planned(*choices)
-        out, top = ring.attend(
-            ring.Ring(group, gathers, order, steps, plan, context.rank, rounds, options.max_logit), q, kv, given
-        )
+        steps, plan = self._steps(group, gathers), self._planned(*choices)
+        route = ring.Ring(group, gathers, order, steps, plan, context.rank, rounds, options.max_logit)
+        out, top = ring.attend(route, q, kv, given)
         top = None if top is None else comm.all_gather(top[None], group).wait().amax(0)
-        return out if halves is None else out[dealing.inverse(halves)], top
+        return out if halves is None else out.index_select(0, dealing.inverse(halves)), top
 
     def _planned(self, deterministic: bool, bf16_backward: bool, names: tuple[str, ...]) -> Any:
         """What plans a pair. It is kept for the backward pass, and so holds none of this call's tensors."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tek.pytorch.arrays import arrays_on
 from tek.pytorch.attention.backends import Plan
-from tek.pytorch.attention.context_parallel.exchange import Order
+from tek.pytorch.attention.context_parallel.exchange import Order, by_rank, joined
 from tek.pytorch.attention.context_parallel.pairs import Pair
 from tek.pytorch.attention.cudnn import sink_gradient
 from tek.pytorch.attention.problem import Inputs, Operands, describe
@@ -36,8 +36,7 @@ class Ring(NamedTuple):
     def visits(self, kv: Tensor) -> Iterator[Tensor]:
         """The keys and values of each step. The next step's travel while the caller works on these."""
         if self.gathers:
-            kv = comm.all_gather(kv, self.group).wait()
-            kv = kv if self.order is None else kv[self.order.joined]
+            kv = joined(comm.all_gather(kv, self.group).wait(), self.order)
         for _ in self.steps[1:]:
             coming = comm.shift(kv, self.group)
             yield kv
@@ -47,7 +46,7 @@ class Ring(NamedTuple):
     def send_home(self, dkv: Tensor, step: int) -> comm.Pending:
         """Straight to its owner, who adds in FP32. Passed on round the ring, a sum would be rounded at every rank."""
         if self.gathers:
-            return comm.reduce_scatter(dkv if self.order is None else dkv[self.order.dealt], self.group)
+            return comm.reduce_scatter(by_rank(dkv, self.order), self.group)
         return comm.shift(dkv, self.group, -step)
 
     def calls(self, step: int, q: Tensor, kv: Tensor, given: Inputs) -> Iterator[tuple[Pair, Plan, Any, Inputs]]:
@@ -124,12 +123,8 @@ class _Attention(torch.autograd.Function):
         given, size = dict(zip(ctx.names, others, strict=True)), q.shape[-1]
         out, dout, lse = out.flatten(-2), dense(plain(dout, "the gradient")).flatten(-2), _finite(lse)
         dq, dkv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, kv))
-        dbias = (
-            torch.zeros_like(given["bias"], dtype=torch.float32)
-            if given.get("bias", out.detach()).requires_grad
-            else None
-        )
-        leaving = None
+        learned = "bias" in given and given["bias"].requires_grad
+        dbias, leaving = torch.zeros_like(given["bias"], dtype=torch.float32) if learned else None, None
         for step, visiting in enumerate(ring.visits(kv)):
             share = visiting.new_zeros(visiting.shape, dtype=torch.float32) if step or ring.gathers else dkv
             for pair, plan, layers, inputs in ring.calls(step, q, visiting, given):

@@ -12,7 +12,7 @@ from tek.pytorch.attention import backends
 from tek.pytorch.attention.call import Call
 from tek.pytorch.attention.context_parallel.call import ShardedCall
 from tek.pytorch.attention.context_parallel.context import Context, context_of
-from tek.pytorch.attention.heads import head_sizes, tensor_parallel_ranks
+from tek.pytorch.attention.heads import HeadsModule, head_sizes
 from tek.pytorch.attention.inference import InferenceParams
 from tek.pytorch.attention.inputs import default_slopes, unpack
 from tek.pytorch.attention.settings import (
@@ -30,9 +30,9 @@ from tek.pytorch.deprecated import warn_if_packed
 from tek.pytorch.device import resolve_device
 from tek.pytorch.mode import MODES, local, run_while_tracing
 from tek.pytorch.module import checks
-from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.module.boundary import quantize_output, with_quantized_output
 from tek.pytorch.onnx.attention import attend
+from tek.pytorch.parallel.tensor import SharedByCopies
 from tek.pytorch.traced import UNTRACED, Result, compilable
 from tek.pytorch.watch import watch
 
@@ -43,7 +43,7 @@ def _wants_fp8(key: str) -> bool:
     return bool(recipe.fp8_dpa or recipe.fp8_mha)
 
 
-class DotProductAttention(TransformerEngineBaseModule):
+class DotProductAttention(HeadsModule):
     """softmax(Q·Kᵀ·scale + bias)·V, with the heads merged in the output. docs/attention.md describes the options."""
 
     _num_gemms = 3
@@ -84,7 +84,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             raise ValueError(f"num_gqa_groups is {groups}; accepted: a divisor of num_attention_heads, {heads}")
         qk_size, v_size = head_sizes(kv_channels)
         checks.optional_callable("get_rng_state_tracker", get_rng_state_tracker)
-        ranks = tensor_parallel_ranks(tp_group, tp_size, num_attention_heads=heads, num_gqa_groups=groups)
+        ranks = self._divide(tp_group, tp_size, num_attention_heads=heads, num_gqa_groups=groups)
 
         self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups_per_partition = (
             heads,
@@ -101,7 +101,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         check_numbers(self.softmax_scale, attention_dropout)
         self.attention_dropout, self.return_max_logit = attention_dropout, return_max_logit
         self.layer_number = 1 if layer_number is None else layer_number
-        self.tp_group, self.tp_size, self.sequence_parallel = tp_group, ranks, sequence_parallel
+        self.sequence_parallel = sequence_parallel
         # As in TE: ranks that split the sequence already differ in their default generators.
         self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
         self.deterministic = not environment.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO")
@@ -126,11 +126,6 @@ class DotProductAttention(TransformerEngineBaseModule):
         """A child in TE, which Megatron hooks to work around strided gradients. Here no hook is needed, or run."""
         return torch.nn.Module()
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        if (ranks := tensor_parallel_ranks(tp_group, self.tp_size)) != self.tp_size:
-            raise ValueError(f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the heads")
-        self.tp_group = tp_group
-
     def _own_slopes(self, device: torch.device) -> Tensor:
         """ALiBi's default for a head depends on its place among all ranks' heads."""
         if self.tp_group is None:
@@ -147,6 +142,8 @@ class DotProductAttention(TransformerEngineBaseModule):
     ) -> None:
         """See docs/context-parallel.md. No group, or a group of one rank, turns context parallelism off."""
         context = context_of(cp_group, cp_comm_type, load_balancing_strategy)
+        groups = cp_group if isinstance(cp_group, list | tuple) else [cp_group]
+        self._shared_groups["context"] = [SharedByCopies(group) for group in groups if group is not None]
         self.context, self.load_balancing_strategy = context if context.size > 1 else None, load_balancing_strategy
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
@@ -269,8 +266,11 @@ class DotProductAttention(TransformerEngineBaseModule):
         settings = self._settings(qkv_format, *masks, core_attention_bias_type, fp8, inference_params is not None)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups_per_partition, *sizes
-        context = self.context
-        call = Call(settings, layers, heads) if context is None else ShardedCall(settings, layers, heads, context)
+        if self.context is None:
+            call = Call(settings, layers, heads)
+        else:
+            title = f"the {self.attention_type} attention of layer {self.layer_number}"
+            call = ShardedCall(settings, layers, heads, self.context, title)
         offsets = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         call.add_mask(attention_mask, offsets, max_seqlen_q, max_seqlen_kv, inference_params)
         if core_attention_bias_type != "no_bias" or core_attention_bias is not None or alibi_slopes is not None:

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch.attention.heads import head_sizes, tensor_parallel_ranks
+from tek.pytorch.attention.heads import HeadsModule, head_sizes
 from tek.pytorch.attention.inputs import check_exact, running_totals
 from tek.pytorch.attention.problem import NAMES, describe
 from tek.pytorch.attention.settings import LAYOUTS, check_count
 from tek.pytorch.linear_function import fast_apply, first_order
 from tek.pytorch.module import checks
-from tek.pytorch.module.base import TransformerEngineBaseModule
 from tek.pytorch.runner import run
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 from tek.pytorch.traced import Result, compilable
@@ -43,7 +42,7 @@ class _GatedDelta(torch.autograd.Function):
 _apply = fast_apply(_GatedDelta)
 
 
-class GatedDeltaNetAttention(TransformerEngineBaseModule):
+class GatedDeltaNetAttention(HeadsModule):
     """Causal linear attention by the gated delta rule, which docs/linear-attention.md describes."""
 
     def __init__(
@@ -59,7 +58,7 @@ class GatedDeltaNetAttention(TransformerEngineBaseModule):
     ) -> None:
         super().__init__(watch.named(name))
         self.num_attention_heads = heads = check_count("num_attention_heads", num_attention_heads)
-        self.tp_group, self.tp_size = tp_group, tensor_parallel_ranks(tp_group, tp_size, num_attention_heads=heads)
+        self._divide(tp_group, tp_size, num_attention_heads=heads)
         self.qk_head_dim, self.v_head_dim = head_sizes(kv_channels)
         if self.qk_head_dim > MAX_KEY_SIZE:
             raise ValueError(f"kv_channels is {kv_channels!r}; accepted: keys of up to {MAX_KEY_SIZE} elements")
