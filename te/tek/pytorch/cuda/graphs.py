@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from torch.utils._pytree import tree_map
 
 from tek.pytorch.cuda.driver import _check, _cuda
+from tek.pytorch.parallel import comm
 
 
 @functools.cache  # cuBLAS keeps a workspace for each stream that it has seen
@@ -56,9 +57,12 @@ class Graph:
 
     @contextlib.contextmanager
     def optional(self) -> Iterator[None]:
+        """Launches that a replay may skip; unless they include a collective, whose nodes cannot all be switched."""
         before = _captured_nodes()
-        yield
-        self._optional += map(c_void_p, _captured_nodes() - before)
+        with comm.counting() as sent:
+            yield
+        if not sent.calls:
+            self._optional += map(c_void_p, _captured_nodes() - before)
 
     def switch(self, whole: bool) -> None:
         """Whether later replays include the optional launches."""

@@ -19,6 +19,7 @@ from tek.pytorch.graph.options import Hooks, Stage, schedule
 from tek.pytorch.graph.recording import Recording, Shared
 from tek.pytorch.graph.sample import Sample
 from tek.pytorch.module import checks
+from tek.pytorch.parallel import comm
 from tek.pytorch.quantization import autocast
 
 
@@ -134,6 +135,13 @@ def _warm_up(recordings: Sequence[Recording], iterations: int, parameters: Seque
             parameter.grad = grad
 
 
+def _check_collectives(sent: comm.Traffic) -> None:
+    """Other backends go through the host. The capture would fail, and leave torch's generator unusable."""
+    for call in sent.calls:
+        if "nccl" not in (backend := torch.distributed.get_backend(call.group)):
+            raise NotImplementedError(f"a module calls {call.kind} on a {backend} group; accepted in a graph: NCCL")
+
+
 def _install(graphed: Graphed, owner: Any) -> Any:
     if not isinstance(owner, Module):
         return graphed
@@ -243,10 +251,12 @@ def make_graphed_callables(
         if pre_warmup_hook:
             pre_warmup_hook()
         watched = [x for x in modules if isinstance(x, Module) and not capture_time_hooks]  # hooks may write grads
-        _warm_up(recordings, num_warmup_iters, list(torch.nn.ModuleList(watched).parameters()))
+        with comm.counting() as sent:
+            _warm_up(recordings, num_warmup_iters, list(torch.nn.ModuleList(watched).parameters()))
         if post_warmup_hook:
             post_warmup_hook()
         if new_graph:
+            _check_collectives(sent)
             shared.new_graph = new_graph
             _capture(recordings, stages, reuse)
     results = []

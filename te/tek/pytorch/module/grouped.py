@@ -20,6 +20,7 @@ from tek.pytorch.experts.parameters import Parameters, StackedParameter
 from tek.pytorch.experts.sink import ForeignSink, GroupedSink
 from tek.pytorch.mode import local
 from tek.pytorch.module.weighted import Initializer, WeightedModule
+from tek.pytorch.stored import follow_use
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek.pytorch.unquantized import UNQUANTIZED
@@ -66,7 +67,9 @@ class GroupedModule(WeightedModule):
         each = [self._parameters.pop(name) for name in names]
         stacked = torch.stack([plain(x, name).detach() for x, name in zip(each, names, strict=True)])
         made = StackedParameter(stacked, any(x is not None and x.requires_grad for x in each))
-        vars(made).update({key: value for key, value in vars(each[0]).items() if not key.startswith("_")})
+        vars(made).update(
+            {key: value for key, value in vars(each[0]).items() if not key.startswith(("_", "partition_"))}
+        )
         vars(self).update({f"{stem}_names": [stem], f"single_grouped_{stem}": True, "_known": ()})
         self._parameters[stem] = made
 
@@ -140,9 +143,12 @@ class GroupedModule(WeightedModule):
         return self.wgrad_store.delay_wgrad_compute()
 
     def backward_dw(self) -> None:
-        """Under `delay_wgrad_compute`, compute the weight gradients of the oldest backward pass that owes them."""
-        if isinstance(self.wgrad_store, WeightGradStore) and self.wgrad_store.enabled:
-            super().backward_dw()
+        """Under `delay_wgrad_compute`, compute the weight gradients of the oldest backward pass that owes them.
+
+        There may be none: Megatron also calls this on layers that have not run.
+        """
+        if isinstance(self.wgrad_store, WeightGradStore) and self.wgrad_store.passes:
+            self.wgrad_store.run_oldest()
             self._trigger_wgrad_accumulation_and_reduce_hooks()
 
     def _checked_parameters(self) -> tuple[list[Tensor], Parameters]:
@@ -194,6 +200,8 @@ class GroupedModule(WeightedModule):
         `dtypes` are the output's type and that of the input's gradient, if one is wanted. `buffers` take those two.
         """
         (tensors, p), (dtype, x_dtype), training = operands, dtypes, torch.is_grad_enabled()
+        for weight in tensors[: p.weights] if p.quantized else ():
+            follow_use(weight)
         if recorder.active:
             recorder.refuse()
         tensors, lead = tensors if self.apply_bias else tensors[: p.weights], tuple(inp.shape)[:-1]

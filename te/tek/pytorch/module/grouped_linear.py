@@ -17,16 +17,11 @@ from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.grouped import MAX_EXPERTS, GroupedModule
 from tek.pytorch.module.weighted import initializer
+from tek.pytorch.parallel.tensor import mark, mark_divided, share_of
 from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek.pytorch.traced import UNTRACED, Result, compilable, exporting
 
 _is_compiling = torch.compiler.is_dynamo_compiling
-
-
-def _share(name: str, size: int, ranks: int) -> int:
-    if size % ranks:
-        raise ValueError(f"{name} is {size}; accepted: a multiple of tp_size, {ranks}")
-    return size // ranks
 
 
 class GroupedLinear(GroupedModule):
@@ -78,57 +73,44 @@ class GroupedLinear(GroupedModule):
         self.init_method = self._method = initializer("init_method", init_method)
         self.rng_tracker_name, self.ub_name = rng_tracker_name, ub_name
         self.param_init_meta: dict[str, Any] = {}  # Megatron removes the entries of weights that it supplies itself
-        self._divide(in_features, out_features, parallel_mode, tp_group, tp_size)
-        self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        self.parallel_mode = checks.choice("parallel_mode", parallel_mode, (None, "column", "row"))
+        self._divide_among(tp_group, tp_size, sequence_parallel, ())
+        self._divide(in_features, out_features, parallel_mode)
         dtype, place = checks.parameter_type(params_dtype), resolve_device(device)
         self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, place)
         for absent in () if self.use_bias else self.bias_names:
             setattr(self, absent, torch.empty(0, dtype=dtype, device=place))
         self.reset_parameters()
 
-    def _divide(self, in_features: int, out_features: int, mode: str | None, group: Any, ranks: int) -> None:
-        self.parallel_mode = checks.choice("parallel_mode", mode, (None, "column", "row"))
-        ranks = checks.size("tp_size", ranks if group is None else torch.distributed.get_world_size(group))
+    def _divide(self, in_features: int, out_features: int, mode: str | None) -> None:
+        ranks = self.tp_size
         if mode == "row" and ranks > 1 and self.apply_bias:
             raise ValueError(
                 f"bias is True, and each of {ranks} ranks would add it to its part of the sum; "
                 "accepted with parallel_mode='row': bias=False, or return_bias=True"
             )
-        self.tp_group, self.tp_size = group, ranks
-        self.in_features = _share("in_features", checks.size("in_features", in_features), ranks if mode == "row" else 1)
-        out_features = checks.size("out_features", out_features)
-        self.out_features = _share("out_features", out_features, ranks if mode == "column" else 1)
+        in_features, out_features = checks.size("in_features", in_features), checks.size("out_features", out_features)
+        self.in_features = share_of("in_features", in_features, ranks if mode == "row" else 1)
+        self.out_features = share_of("out_features", out_features, ranks if mode == "column" else 1)
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        ranks = self.tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)
-        if self.parallel_mode and ranks != self.tp_size:
-            raise ValueError(
-                f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the weights"
-            )
-        self.tp_group = tp_group
+    def _mark_parallel(self) -> None:
+        row = self.parallel_mode == "row"
+        for name in self._operand_names():
+            if name.startswith("weight") or self.parallel_mode == "column":
+                mark_divided(self._parameters.get(name), row + name.isalpha())
+            elif row:
+                mark(self._parameters.get(name), sequence_parallel=self.sequence_parallel)
 
     def set_tensor_parallel_attributes(self, defer_init: bool = False) -> None:
-        """Mark the parameters with how they are divided, for Megatron."""
-        row = self.parallel_mode == "row"
-        for name, parameter in () if defer_init else self._parameters.items():
-            if parameter is None or name not in self._operand_names():
-                continue
-            if name.startswith("weight") or self.parallel_mode == "column":
-                dim = int(row) + name.isalpha()
-                vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
-            elif row:
-                vars(parameter).update(sequence_parallel=self.sequence_parallel)
-
-    def reset_parameters(self, defer_init: bool = False) -> None:
-        """Initialize the weights with `init_method`, and the biases with zeros."""
-        super().reset_parameters(defer_init)
-        self.set_tensor_parallel_attributes(defer_init)
+        """Mark the parameters with how they are divided, as `reset_parameters` does."""
+        if not defer_init:
+            self._mark_parallel()
 
     def make_grouped_weights(self, defer_init: bool = False) -> None:
         """Replace `weight0`, `weight1` and so on by one `weight`, and with `single_grouped_bias`, the biases too."""
         if not defer_init:
             self._make_grouped()
-            self.set_tensor_parallel_attributes()
+            self._mark_parallel()
 
     def get_quantizer_roles(self, *, fwd: bool, num_quantizers: int) -> list[QuantizerRole | None]:
         """What a `CustomRecipe`'s factory is told of each slot: a linear layer's slots, for each expert in turn."""

@@ -171,10 +171,9 @@ def test_delayed_weight_gradients(device, form):
     layer, want = make(device, delay_wgrad_compute=True, **form), step(make(device), current(), device)
     step(layer, current(), device)
     assert getattr(layer, layer.weight_names[0]).grad is None and layer.need_backward_dw()
-    layer.backward_dw()
-    assert_same(layer.weight.grad[2] if form else layer.weight2.grad, want["weight2"])
-    with pytest.raises(RuntimeError, match="no weight gradient"):
+    for _ in range(2):  # the second finds nothing to do
         layer.backward_dw()
+        assert_same(layer.weight.grad[2] if form else layer.weight2.grad, want["weight2"])
 
 
 def test_a_store_of_megatrons_gets_the_gemm(device):
