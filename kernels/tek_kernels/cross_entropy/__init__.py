@@ -15,7 +15,10 @@ and gives
 or, with `overwrite`, updates `logits`.
 
 An ignored row is never read: its loss and gradient are zero. Any other target outside the vocabulary makes both NaN.
-The loss and the gradient see the rest of a row only through `stats`, which can be combined over shards of it.
+
+The loss and the gradient see the rest of a row only through `stats`. For a shard of the vocabulary, the last two fields
+are its parts of sums over all shards. Given the `stats` of all shards combined, `CROSS_ENTROPY` reads no logit, and
+gives the others.
 """
 
 from tek_kernels.cross_entropy import reference

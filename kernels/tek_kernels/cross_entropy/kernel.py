@@ -19,10 +19,17 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _labels(target: tl.tensor, row: tl.tensor, rows: tl.tensor, vocab: tl.tensor, ignore_idx: tl.tensor) -> tl.tuple:
-    """A row's label, which is -1 if it is outside the vocabulary, and whether the row counts."""
+def _target(target: tl.tensor, row: tl.tensor, rows: tl.tensor, ignore_idx: tl.tensor) -> tl.tuple:
+    """A row's target, and whether the row counts."""
     label = tl.load(target + row, mask=row < rows, other=0)
-    return tl.where((label >= 0) & (label < vocab), label, -1).to(tl.int32), (row < rows) & (label != ignore_idx)
+    return label, (row < rows) & (label != ignore_idx)
+
+
+@triton.jit
+def _column(label: tl.tensor, first: tl.tensor, vocab: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """A target's column in the shard from `first` on: `vocab` if it lies in another, and -1 if in none."""
+    own = tl.where((label >= first) & (label - first < vocab), label - first, vocab)
+    return tl.where((label >= 0) & (label < whole), own, -1).to(tl.int32)
 
 
 @triton.jit
@@ -44,6 +51,8 @@ def logit_stats_kernel(
     stats: tl.tensor,
     rows: tl.int32,
     vocab: tl.int32,
+    first: tl.int32,
+    whole: tl.int32,
     ignore_idx: tl.int32,
     SMOOTHED: tl.constexpr,
     VECTORS: tl.constexpr,
@@ -52,12 +61,13 @@ def logit_stats_kernel(
     """A program reads one row, once. Each vector's place in the tile keeps a running maximum and sum of its own."""
     LANES: tl.constexpr = 128 // logits.dtype.element_ty.primitive_bitwidth
     row, field = tl.program_id(0), tl.arange(0, 4)
-    label, counts = _labels(target, row, rows, vocab, ignore_idx)
+    label, counts = _target(target, row, rows, ignore_idx)
+    label = _column(label, first, vocab, whole)
     found = tl.zeros((4,), tl.float32)
     if counts:
         body, _, vectors, fringe, in_row = _divide_row(row, vocab, LANES)
-        start, share = logits + row.to(tl.int64) * vocab, divide(1.0, vocab)
-        picked = widen(tl.load(start + tl.maximum(label, 0)), ARCH)
+        start, share = logits + row.to(tl.int64) * vocab, divide(1.0, whole)
+        picked = widen(tl.load(start + label, mask=(label >= 0) & (label < vocab), other=0.0), ARCH)
         edge = tl.where(in_row, widen(tl.load(start + fringe, mask=in_row), ARCH), float("-inf"))
         # A finite start, so that a run of -inf gives exp(-inf) and not exp(-inf + inf).
         peaks = tl.full((VECTORS,), -FP32_MAX, tl.float32)
@@ -91,7 +101,6 @@ def cross_entropy_kernel(
     loss: tl.tensor,
     counted: tl.tensor,
     rows: tl.int32,
-    vocab: tl.int32,
     ignore_idx: tl.int32,
     smoothing: tl.float32,
     ROWS: tl.constexpr,
@@ -101,7 +110,7 @@ def cross_entropy_kernel(
     row0 = tl.program_id(0).to(tl.int64) * ROWS
     while row0 < rows:
         row = row0 + tl.arange(0, ROWS)
-        counts = _labels(target, row, rows, vocab, ignore_idx)[1]
+        counts = _target(target, row, rows, ignore_idx)[1]
         fields = tl.load(stats + row[:, None] * 4 + tl.arange(0, 4)[None, :], mask=counts[:, None], other=1.0)
         even, odd = tl.split(tl.reshape(fields, (ROWS, 2, 2)))
         largest, picked = tl.split(even)
@@ -132,6 +141,8 @@ def cross_entropy_gradient_kernel(
     gradient: tl.tensor,
     rows: tl.int32,
     vocab: tl.int32,
+    first: tl.int32,
+    whole: tl.int32,
     ignore_idx: tl.int32,
     across: tl.int32,
     smoothing: tl.float32,
@@ -143,11 +154,12 @@ def cross_entropy_gradient_kernel(
     row, chunk = tl.program_id(0) // across, tl.program_id(0) % across
     if row < rows:
         out = logits if gradient is None else gradient
-        label, counts = _labels(target, row, rows, vocab, ignore_idx)
+        label, counts = _target(target, row, rows, ignore_idx)
+        label = _column(label, first, vocab, whole)
         weight = tl.load(upstream + row) if counted is None else divide(tl.load(upstream), tl.load(counted))
         weight = tl.where(counts, tl.where(label < 0, float("nan"), weight), 0.0)
         largest, total = tl.load(stats + row.to(tl.int64) * 4), tl.load(stats + row.to(tl.int64) * 4 + 1)
-        elsewhere = weight * -divide(smoothing, vocab)
+        elsewhere = weight * -divide(smoothing, whole)
         terms = largest, divide(weight, tl.where(counts, total, 1.0)), elsewhere, elsewhere - weight * (1 - smoothing)
 
         body, lead, vectors, fringe, in_row = _divide_row(row, vocab, LANES)

@@ -17,10 +17,9 @@ def _arrays(options: CrossEntropy, inputs: Mapping[str, Array]) -> tuple[dict[st
     logits = inputs["logits"]
     if logits.dtype not in FLOAT_MAX:
         raise TypeError(f"cross entropy: logits has type {logits.dtype}; accepted: {', '.join(FLOAT_MAX)}")
-    if len(logits.shape) != 2 or logits.shape[0] > MAX_DIM or not 0 < logits.shape[1] <= MAX_VOCAB:
-        raise ValueError(
-            f"cross entropy: logits has shape {logits.shape}; accepted: [up to {MAX_DIM}, 1 to {MAX_VOCAB}]"
-        )
+    most = MAX_VOCAB // options.shards
+    if len(logits.shape) != 2 or logits.shape[0] > MAX_DIM or not 0 < logits.shape[1] <= most:
+        raise ValueError(f"cross entropy: logits has shape {logits.shape}; accepted: [up to {MAX_DIM}, 1 to {most}]")
     rows, index = logits.shape[0], "int64" if inputs["target"].dtype == "int64" else "int32"
     outputs = {"loss": Array((1 if options.mean else rows,), "float32"), "stats": Array((rows, 4), "float32")}
     if options.mean:
@@ -28,11 +27,18 @@ def _arrays(options: CrossEntropy, inputs: Mapping[str, Array]) -> tuple[dict[st
     return {"logits": logits, "target": Array((rows,), index)}, outputs
 
 
+def _sizes(options: CrossEntropy, logits: Array) -> dict[str, int]:
+    rows, vocab = logits.shape
+    shard = {"first": options.shard * vocab, "whole": options.shards * vocab}
+    return {"rows": rows, "vocab": vocab, **shard, "ignore_idx": options.ignore_idx}
+
+
 def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> Plan:
     expected, outputs = _arrays(options, inputs)
+    if "stats" in inputs:
+        expected["stats"] = outputs.pop("stats")
     check_inputs("cross entropy", inputs, expected)
-    rows, vocab = inputs["logits"].shape
-    sizes = {"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx}
+    rows, sizes = inputs["logits"].shape[0], _sizes(options, inputs["logits"])
     tile = tile_for("stats", arch)
     stats = Launch(
         _KERNELS + "logit_stats_kernel",
@@ -53,12 +59,12 @@ def plan_loss(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> 
         reads=("target", "stats"),
         updates=(),
         writes=tuple(name for name in outputs if name != "stats"),
-        sizes=sizes,
+        sizes={"rows": rows, "ignore_idx": options.ignore_idx},
         scalars={"smoothing": options.label_smoothing},
         constants={"ROWS": tile.vectors},
         unaligned=("target",),
     )
-    return Plan(inputs, outputs, (stats, loss))
+    return Plan(inputs, outputs, (loss,) if "stats" in inputs else (stats, loss))
 
 
 def plan_gradient(options: CrossEntropy, inputs: Mapping[str, Array], arch: int) -> Plan:
@@ -78,7 +84,7 @@ def plan_gradient(options: CrossEntropy, inputs: Mapping[str, Array], arch: int)
         ),
         updates=updated,
         writes=tuple(outputs),
-        sizes={"rows": rows, "vocab": vocab, "ignore_idx": options.ignore_idx, "across": across},
+        sizes=_sizes(options, logits) | {"across": across},
         scalars={"smoothing": options.label_smoothing},
         constants={"VECTORS": tile.vectors, "ARCH": arch},
         unaligned=("target", "upstream"),

@@ -41,6 +41,7 @@ from tek.pytorch.module import (
     Linear,
     RMSNorm,
 )
+from tek.pytorch.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from tek.pytorch.newton_schulz import CusolverMpCtx, newton_schulz, newton_schulz_tp
 from tek.pytorch.permutation import (
     moe_permute,
@@ -94,8 +95,6 @@ from tek.pytorch.utils import (
 )
 
 __all__ = [
-    "Fp8Padding",
-    "Fp8Unpadding",
     "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "CusolverMpCtx",
@@ -109,6 +108,8 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "FusedMLAQUpProjFunction",
     "FusedMLAQUpProjRopeQuant",
     "GatedDeltaNetAttention",
@@ -140,11 +141,13 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "autocast",
     "checkpoint",
     "cpu_offload",
     "custom_recipes",
     "deinterleave_glu_tensor",
+    "destroy_ub",
     "distributed",
     "export",
     "fp8_autocast",
@@ -154,6 +157,7 @@ __all__ = [
     "get_default_recipe",
     "get_device_compute_capability",
     "graph",
+    "initialize_ub",
     "interleave_glu_tensor",
     "is_bf16_available",
     "is_fp8_available",
@@ -168,8 +172,6 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
-    "permutation",
-    "router",
     "newton_schulz",
     "newton_schulz_tp",
     "nvtx",
@@ -177,10 +179,12 @@ __all__ = [
     "ops",
     "optimizers",
     "parallel_cross_entropy",
+    "permutation",
     "prepare_for_saving",
     "quantized_model_init",
     "restore_from_func_ctx",
     "restore_from_saved",
+    "router",
     "tensor",
 ]
 

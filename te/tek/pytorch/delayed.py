@@ -18,6 +18,8 @@ from tek.pytorch.backward_pass import same_backward as same_backward
 from tek.pytorch.capture import capture
 from tek.pytorch.device import arch_of
 from tek.pytorch.mode import Mode
+from tek.pytorch.parallel import comm
+from tek.pytorch.parallel.agreement import agree
 from tek.pytorch.runner import Program
 from tek_kernels import host
 from tek_kernels.delayed import DELAYED_UPDATE, DelayedUpdate, reference, slot_table
@@ -126,11 +128,13 @@ class Record:
         return self._scale[column : column + 1], self._history[0, column : column + 1]
 
 
-def _reduce_amaxes(records: list[Record], group: dist.ProcessGroup | None) -> None:
-    """One collective for all records. It compares bits, so that a NaN is kept."""
+def _reduce_amaxes(records: list[Record], mode: Mode, backward: bool) -> None:
+    """One collective for all records."""
     rows = [record.amax_history[0] for record in records]
     joined = torch.cat([row.to(rows[0].device) for row in rows])
-    dist.all_reduce(joined.view(torch.int32), dist.ReduceOp.MAX, group)
+    what = f"the {'backward' if backward else 'forward'} pass's amax reduction"
+    agree(mode.group, what, amaxes=len(joined), recipe=mode.label)
+    comm.all_amax(joined, mode.group).wait()
     torch._foreach_copy_(rows, joined.split([len(row) for row in rows]))
 
 
@@ -177,7 +181,7 @@ class Pending(dict[Record, Mode]):
         for mode, records in by_mode.items():
             spec, options, reduces = _rule(mode, backward)
             if reduces and dist.is_initialized() and dist.get_world_size(mode.group) > 1:
-                _reduce_amaxes(records, mode.group)
+                _reduce_amaxes(records, mode, backward)
             if options is None:
                 for record in records:
                     _update_with_callables(record, mode, spec)

@@ -1,4 +1,4 @@
-"""Recomputing activations, and the random streams of model parallelism."""
+"""Recomputing activations, gathering them, and the random streams of model parallelism."""
 
 import contextlib
 import functools
@@ -6,23 +6,34 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tek.pytorch import recompute, rng
 from tek.pytorch.capture import capture
+from tek.pytorch.ep_memory import symm_mem_alloc
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
+from tek.pytorch.parallel import comm
+from tek.pytorch.parallel.activations import (
+    SavedInShares,
+    _NVFP4AllGatherAsyncHandle,
+    gather_along_first_dim,
+    reduce_scatter_along_first_dim,
+)
 from tek.pytorch.rng import CudaRNGStatesTracker, get_all_rng_states
 
 __all__ = [
     "CudaRNGStatesTracker",
+    "_NVFP4AllGatherAsyncHandle",
     "activation_recompute_forward",
     "checkpoint",
+    "gather_along_first_dim",
     "get_all_rng_states",
     "in_fp8_activation_recompute_phase",
     "is_fp8_activation_recompute_enabled",
+    "reduce_scatter_along_first_dim",
+    "symm_mem_alloc",
 ]
 
 
@@ -100,9 +111,12 @@ class _Twice:
             return self._region.rerun(self._call, *tensors)
 
 
-def _check_single_rank(group: Any) -> None:
-    if dist.is_available() and dist.is_initialized() and (size := dist.get_world_size(group)) > 1:
-        raise NotImplementedError(f"distribute_saved_activations is True on {size} ranks; accepted: one rank")
+def _saved_in_shares(tensors: list[Tensor], group: Any) -> Any:
+    """Hooks under which the first tensor, which all ranks of the group hold alike, is saved in shares."""
+    if not tensors or comm.size(group) == 1:
+        return contextlib.nullcontext()
+    hooks = SavedInShares(tensors[0], group)
+    return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +124,8 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     The second pass has the first one's recipe, scales and random numbers. These keywords are not passed on:
     `use_reentrant` (True), `context_fn`, `determinism_check` and `debug`, which are `torch.utils.checkpoint`'s;
-    `get_rng_state_tracker`, for a tracker that is not tek's; and `distribute_saved_activations` with `tp_group`.
+    `get_rng_state_tracker`, for a tracker that is not tek's; and `distribute_saved_activations`, by which
+    each rank of `tp_group` keeps only its share of the first tensor, which they must all hold alike.
     """
     from torch.utils import checkpoint as torch_checkpoint
 
@@ -123,8 +138,6 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if reentrant not in (True, False):
         raise TypeError(f"use_reentrant is {reentrant!r}; accepted: True or False")
     checks.choice("determinism_check", options["determinism_check"], ("default", "none"))
-    if distribute:
-        _check_single_rank(group)
     if torch.compiler.is_dynamo_compiling():
         options |= {"context_fn": context_fn} if context_fn else {}
         return torch_checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
@@ -136,10 +149,11 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     twice = _Twice(function, (args, kwargs), contexts, get_tracker and get_tracker(), not graphed)
     tensors, twice.tensors = twice.tensors, []
     # The reentrant form would give the parameters no gradient if no argument needs one, and cannot be graphed.
-    if reentrant and not graphed and any(x.requires_grad for x in tensors):
-        outputs = torch_checkpoint.CheckpointFunction.apply(twice, True, *tensors)
-    else:
-        outputs = torch_checkpoint.checkpoint(
-            twice, *tensors, use_reentrant=False, preserve_rng_state=not graphed, **options
-        )
+    with _saved_in_shares(tensors if distribute else [], group):
+        if reentrant and not graphed and any(x.requires_grad for x in tensors):
+            outputs = torch_checkpoint.CheckpointFunction.apply(twice, True, *tensors)
+        else:
+            outputs = torch_checkpoint.checkpoint(
+                twice, *tensors, use_reentrant=False, preserve_rng_state=not graphed, **options
+            )
     return tree_unflatten(outputs, twice.structure)

@@ -17,7 +17,7 @@ def _repeats(caster: Any) -> bool:
     """Whether a later cast is sure to give the same bits."""
     if type(caster) is Split:
         return _repeats(caster.row) and _repeats(caster.col)
-    return caster is IDENTITY or (type(caster) is Caster and not caster.state and not caster.spec.stochastic)
+    return caster is IDENTITY or (isinstance(caster, Caster) and not caster.state and not caster.spec.stochastic)
 
 
 class Frozen:

@@ -49,9 +49,9 @@ def _front_backward(
     """The gradients of x, gamma, beta, the weight and the bias. Empties `grads` and `saved`, to free their memory."""
     norm, layer, give_norm, give_input = front
     x, gamma, stats = saved[:3]
-    parameters = layer.parameter_gradients(grads, saved[3], joins)
     addend = further[0] if give_norm else residual if norm is None else None
-    grad = layer.input_gradient(grads, saved[4], None if addend is None else dense(plain(addend, "the gradient")))
+    addend = None if addend is None else dense(plain(addend, "the gradient"))
+    grad, *parameters = layer.gradients(grads, saved[3], saved[4], addend, joins)
     del grads[:], saved[:]
     if grad is None or norm is None:
         return grad, None, None, *parameters
@@ -143,23 +143,25 @@ class _MLP(torch.autograd.Function):
         y, *operands = second.forward(copies, w2, b2, dense(x) if back.add_input else None)
         ctx.save_for_backward(*for_norm, first_x, first_weight, *operands, *(kept if second.x_dtype else ()))
         ctx.set_materialize_grads(False)
-        ctx.facts = front, back, gradient
+        ctx.facts = front, back, gradient, y.shape
         return y, *further
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
-        (front, back, gradient), saved = ctx.facts, _take_saved(ctx)
+        (front, back, gradient, shape), saved = ctx.facts, _take_saved(ctx)
         first, second, kept = front.layer, back.layer, saved[7:]
-        grad = _given(grad, (*second.lead, second.n), second, gradient.device)
+        grad = _given(grad, shape, second, gradient.device)
         grads = second.cast_grad(grad)
+        early = second.chunks_dgrad  # that GEMM then hides the gather which the weight's gradient needs too
+        activated = second.input_gradient(grads, saved[6]) if early else None
         last = second.parameter_gradients(grads, saved[5])
         saved[5] = None
         if second.x_dtype is None:
             return None, None, None, None, None, *last, None, None
         hidden = first.multiply(*kept) if back.recompute else kept[0]
-        fused = multiply_and_differentiate(first, back.activation, second, grads[0], saved[6], hidden)
-        activated = None if fused else second.input_gradient(grads, saved[6])
+        fused = not early and multiply_and_differentiate(first, back.activation, second, grads[0], saved[6], hidden)
+        activated = activated if early or fused else second.input_gradient(grads, saved[6])
         del saved[5:], grads, kept
         grads = fused or first.produce_grad(gradient, (hidden, activated))
         del hidden, activated, fused

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from tek.pytorch.casting import Source
+from tek.pytorch.casting import Caster, Source
 from tek.pytorch.device import arch_of, dtype_name
 from tek.pytorch.frozen import Frozen
 from tek.pytorch.gemm import Gemm
@@ -56,7 +56,7 @@ def multiply_and_activate(
     `x` and `weight` are the row copies that `first.multiply` takes.
     """
     gemm, caster = first.q.fprop, second.q.x
-    if type(gemm) is not Gemm or bias is not None or second.x_plain or caster.spec is None:
+    if type(gemm) is not Gemm or bias is not None or second.x_plain or type(caster) is not Caster or first.chunks_fprop:
         return None
     found = _source(gemm, kind, caster.spec, first.m, first.n, first.k, first.dtype, False)
     return found and caster.produce(found[0], _operands(found, x, weight), True, second.x_col, False, None)
@@ -73,7 +73,7 @@ def multiply_and_differentiate(
     gemm = dgrad.gemm if type(dgrad) is Frozen else dgrad
     if type(gemm) is not Gemm or first.bias_dtype is not None or first.grad_caster() is not first.q.grad:
         return None
-    if first.q.grad.spec is None:
+    if type(first.q.grad) is not Caster:
         return None
     found = _source(gemm, kind, first.q.grad.spec, second.m, second.k, second.n, first.dtype, True)
     if found and type(dgrad) is Frozen:

@@ -38,6 +38,9 @@ class Layer(NamedTuple):
     x_plain: bool  # whether it is kept unquantized instead
     sink: Sink | None
 
+    # Whether the output's GEMM, and that of x's gradient, overlap a collective: see `parallel.sharded`.
+    chunks_fprop = chunks_dgrad = False
+
     def operands(self, copies: list[Tensor], weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
         """The arguments of `multiply`, and what to save of the weight, which only x's gradient needs.
 
@@ -52,8 +55,8 @@ class Layer(NamedTuple):
         saved = weight if q.backward_override == "high_precision" else weights[-1]
         return (copies[0], weights[0], bias), saved if keep else None
 
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, None)
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None = None) -> Tensor:
+        return self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, addend)
 
     def kept(self, copies: list[Tensor]) -> Tensor | None:
         """What to save of x, which only the weight's gradient needs."""
@@ -62,8 +65,7 @@ class Layer(NamedTuple):
     def forward(self, copies: list[Tensor], weight: Tensor, bias: Any, addend: Tensor | None) -> tuple[Any, ...]:
         """y, and what to save of x and of the weight."""
         (x, weight, bias), weight_saved = self.operands(copies, weight, bias)
-        y = self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, addend)
-        return y, self.kept(copies), weight_saved
+        return self.multiply(x, weight, bias, addend), self.kept(copies), weight_saved
 
     def grad_caster(self) -> Any:
         unused = self.x_dtype is None and self.weight_dtype is None
@@ -79,14 +81,19 @@ class Layer(NamedTuple):
         row, col = self.x_dtype is not None, self.weight_dtype is not None
         return self.grad_caster().produce(source, inputs, row, col, False, self.bias_dtype)
 
-    def input_gradient(self, grads: list[Tensor], weight: Tensor, addend: Tensor | None = None) -> Any:
+    def dgrad_operands(self, weight: Tensor) -> tuple[Any, Tensor]:
+        """The GEMM of x's gradient, and its second operand, from what was saved of the weight."""
         q = self.q
+        if not q.backward_override:
+            return q.dgrad, weight
+        restorer = q.weight if q.backward_override == "dequantized" else IDENTITY
+        return UNQUANTIZED.dgrad, restorer.restore(plain(weight, "weight"), self.n, self.k, self.dtype)
+
+    def input_gradient(self, grads: list[Tensor], weight: Tensor, addend: Tensor | None = None) -> Any:
         if self.x_dtype is None:
             return None
-        if q.backward_override:
-            restorer = q.weight if q.backward_override == "dequantized" else IDENTITY
-            q, weight = UNQUANTIZED, restorer.restore(plain(weight, "weight"), self.n, self.k, self.dtype)
-        return q.dgrad.multiply(grads[0], weight, (*self.lead, self.k), self.n, self.x_dtype, None, addend)
+        gemm, weight = self.dgrad_operands(weight)
+        return gemm.multiply(grads[0], weight, (*self.lead, self.k), self.n, self.x_dtype, None, addend)
 
     def parameter_gradients(self, grads: list[Tensor], x: Tensor, joins: bool = False) -> tuple[Any, Any]:
         """What autograd gets for the weight and the bias. For `joins`, see `Sink.take`."""
@@ -101,6 +108,13 @@ class Layer(NamedTuple):
             return q.wgrad.multiply(grad, x, (self.n, self.k), self.m, self.weight_dtype, None, None), dbias
         compute = functools.partial(q.wgrad.multiply, grad, x, (self.n, self.k), self.m)
         return self.sink.take(compute, (grad, x), joins), dbias
+
+    def gradients(
+        self, grads: list[Tensor], x: Tensor, weight: Tensor, addend: Tensor | None = None, joins: bool = False
+    ) -> tuple[Any, Any, Any]:
+        """Those of x, plus `addend`, of the weight and of the bias."""
+        dweight, dbias = self.parameter_gradients(grads, x, joins)
+        return self.input_gradient(grads, weight, addend), dweight, dbias
 
 
 def describe(
@@ -146,8 +160,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | No
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     layer, (x, weight) = ctx.layer, ctx.saved_tensors
-    grads = layer.cast_grad(grad)
-    return layer.input_gradient(grads, weight), *layer.parameter_gradients(grads, x), grad if ctx.adds else None, None
+    return *layer.gradients(layer.cast_grad(grad), x, weight), grad if ctx.adds else None, None
 
 
 _backward_once = once_differentiable(_backward)
@@ -177,9 +190,12 @@ def linear(
     dtype: torch.dtype,
     addend: Tensor | None = None,
     sink: Sink | None = None,
+    division: Any = None,
 ) -> Tensor:
-    """x·weightᵀ + bias + addend in `dtype`, with every GEMM on quantized operands."""
+    """x·weightᵀ + bias + addend in `dtype`, with every GEMM on quantized operands, across any `Division`'s ranks."""
     layer = describe(quantizers, tuple(x.shape)[:-1], x.dtype if x.requires_grad else None, weight, bias, dtype, sink)
+    if division:
+        layer = division.layer(layer)
     if layer.x_dtype is None and layer.weight_dtype is None and layer.bias_dtype is None and addend is None:
         return _forward(x, weight, bias, addend, layer)[0]
     return _apply(x, weight, bias, addend, layer)

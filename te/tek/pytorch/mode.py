@@ -33,6 +33,15 @@ class Mode:
     group: Any
     calibrating: bool = False  # nothing is quantized, and the forward scales follow the amaxes
 
+    @functools.cached_property
+    def label(self) -> str:
+        """What ranks must agree on, in words that are the same in every process."""
+        scheme = self.scheme
+        parts = ["custom"] if scheme.factory else [spec.label for spec in (scheme.x, scheme.weight, scheme.grad)]
+        if rule := scheme.delayed:
+            parts.append(f"history {rule.length}, margin {getattr(self.recipe, 'margin', 0)}")
+        return ", ".join(filter(None, [*parts, scheme.backward_override, "calibrating" * self.calibrating]))
+
 
 MODES: weakref.WeakValueDictionary[str, Mode] = weakref.WeakValueDictionary()
 _serial = itertools.count()

@@ -60,6 +60,8 @@ def _convert_scales(record: Record, ratio: float) -> None:
 class LayerState:
     """`meta` is TE's `fp8_meta`."""
 
+    divisions: tuple[Any, ...] = ()  # each GEMM's `parallel.tensor.Division`, under tensor parallelism
+
     def __init__(self, gemms: int = 1) -> None:
         self.gemms = gemms
         self.meta: dict[str, Any] = {"fp8_checkpoint": False, "fp8_group": None, "num_gemms": gemms}
@@ -132,6 +134,10 @@ class LayerState:
         return self.answers.get(*_place(slot, gemm))
 
     def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Any:
+        caster = self._whole_caster(mode, slot, device, gemm)
+        return self.divisions[gemm].caster(caster, slot) if self.divisions else caster
+
+    def _whole_caster(self, mode: Mode, slot: str, device: torch.device, gemm: int) -> Any:
         answer = self._answer(mode, slot, gemm)
         if isinstance(answer, DelayedScalingRequest):
             mode = _mode_of(answer, mode)

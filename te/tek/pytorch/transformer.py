@@ -26,7 +26,7 @@ def _sum(a: Tensor, b: Tensor) -> Tensor:
 class TransformerLayer(Block):
     """Self attention, cross attention in a decoder, and an MLP, each with its norm, dropout and residual.
 
-    The `ub_*` arguments, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
+    `ub_bulk_*`, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
     """
 
     def __init__(
@@ -108,6 +108,9 @@ class TransformerLayer(Block):
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "sequence_parallel": sequence_parallel,
             "set_parallel_mode": set_parallel_mode,
+            "ub_overlap_ag": ub_tp_comm_overlap and ub_overlap_ag,
+            "ub_overlap_rs": ub_tp_comm_overlap and ub_overlap_rs,
+            "ub_overlap_rs_dgrad": ub_tp_comm_overlap and ub_overlap_rs_dgrad,
             "zero_centered_gamma": zero_centered_gamma,
             "return_layernorm_output": post,
             "return_bias": not parallel_attention_mlp,
@@ -162,6 +165,8 @@ class TransformerLayer(Block):
     def _join(self, branch: Tensor, residual: Tensor, bounds: Tensor | None, skippable: bool = True) -> Tensor:
         """The residual, plus what dropout and drop path leave of the branch. `bounds` are those of packed sequences."""
         if skippable and self.drop_path is not None:
+            if bounds is not None and (mlp := self.layernorm_mlp)._divided and mlp.sequence_parallel:
+                bounds = bounds - mlp.tp_group.rank() * len(branch)
             branch = self.drop_path(branch, self.attn_input_format, bounds)
         return dropout_add(branch, residual, self.hidden_dropout if self.training else 0.0)
 

@@ -1,6 +1,7 @@
 """`MultiheadAttention`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tek.pytorch.attention.rope import QKVSplit, apply_rotary_pos_emb, fields_of
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.module import LayerNormLinear, Linear, checks
 from tek.pytorch.module.weighted import Initializer
+from tek.pytorch.parallel.tensor import is_several, mark_divided, ranks_of, share_of
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.traced import INLINE, Result, compilable
 from tek.pytorch.watch import watch
@@ -35,7 +37,7 @@ def _child(parent: str | None, name: str) -> str | None:
 class MultiheadAttention(Block):
     """An optional norm, the projections to queries, keys and values, `DotProductAttention`, and a last projection.
 
-    The `ub_*` arguments, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
+    `ub_bulk_*`, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
     """
 
     key_value: Linear
@@ -91,7 +93,14 @@ class MultiheadAttention(Block):
         heads = self.num_attention_heads = checks.size("num_attention_heads", num_attention_heads)
         width = checks.size("kv_channels", hidden_size // heads if kv_channels is None else kv_channels)
         self.attention_type = checks.choice("attention_type", attention_type, ("self", "cross"))
-        self.tp_size = checks.tensor_parallel_size(tp_group, tp_size, True)
+        self.tp_size = ranks_of(tp_group, tp_size)
+        self.set_parallel_mode, self.sequence_parallel = (
+            set_parallel_mode,
+            sequence_parallel and is_several(self.tp_size),
+        )
+        ranks = self.tp_size if set_parallel_mode else 1
+        parallel = {"tp_group": tp_group, "tp_size": ranks} if set_parallel_mode else {}
+        self.num_attention_heads_per_partition = share_of("num_attention_heads", heads, ranks)
         name = watch.named(name)
         self.name, self.qkv_format, self.layer_number = name, qkv_format, 1 if layer_number is None else layer_number
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
@@ -111,6 +120,7 @@ class MultiheadAttention(Block):
             window_size,
             bottom_right_diagonal,
             sequence_parallel,
+            **parallel,
             get_rng_state_tracker=get_rng_state_tracker,
             layer_number=self.layer_number,
             attention_type=attention_type,
@@ -119,26 +129,32 @@ class MultiheadAttention(Block):
         )
         core._warns_of_views = False  # cross attention gives it views
         if core.softmax_offset is not None:
-            core.softmax_offset = torch.nn.Parameter(torch.zeros(heads, device=device))
-        self.num_gqa_groups, self.hidden_size_per_attention_head = core.num_gqa_groups, width
+            core.softmax_offset = torch.nn.Parameter(torch.zeros(heads // ranks, device=device))
+            mark_divided(core.softmax_offset, 0)
+        self.num_gqa_groups, self.hidden_size_per_attention_head = num_gqa_groups or heads, width
+        self.num_gqa_groups_per_partition = share_of("num_gqa_groups", self.num_gqa_groups, ranks)
         self.hidden_size_q, self.hidden_size_kv = heads * width, self.num_gqa_groups * width
         self._rope = Rope(
-            heads,
+            self.num_attention_heads_per_partition,
             width,
-            self.num_gqa_groups,
+            self.num_gqa_groups_per_partition,
             grouped=self.qkv_weight_interleaved,
             tensor_format=qkv_format,
             interleaved=self.rotary_pos_interleaved,
         )
-        self.q_norm, self.k_norm = make_qk_norms(qk_norm_type, width, qk_norm_eps, self.params_dtype, device)
+        self.q_norm, self.k_norm = make_qk_norms(qk_norm_type, width, qk_norm_eps, self.params_dtype, device, ranks > 1)
 
         common: dict[str, Any] = {"bias": bias, "params_dtype": self.params_dtype, "device": device}
         common |= {"fuse_wgrad_accumulation": fuse_wgrad_accumulation, "get_rng_state_tracker": get_rng_state_tracker}
+        common |= {**parallel, "sequence_parallel": sequence_parallel, "ub_overlap_ag": ub_overlap_ag}
+        common |= {"ub_overlap_rs": ub_overlap_rs, "ub_overlap_rs_dgrad": ub_overlap_rs_dgrad}
+        column, row = ("column", "row") if set_parallel_mode else (None, None)
         norm = {"eps": layernorm_epsilon, "normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
-        self._create_inputs(fuse_qkv_params, {**common, "init_method": init_method}, norm)
+        inputs = {**common, "init_method": init_method, "parallel_mode": column, "ub_name": "qkv"}
+        self._create_inputs(fuse_qkv_params, inputs, norm)
         self.core_attention = core
         common |= {"init_method": output_layer_init_method, "return_bias": return_bias, "name": _child(name, "proj")}
-        self.proj = Linear(self.hidden_size_q, hidden_size, **common)
+        self.proj = Linear(self.hidden_size_q, hidden_size, parallel_mode=row, ub_name="proj", **common)
 
     def _create_inputs(self, fused: bool, common: dict[str, Any], norm: dict[str, Any]) -> None:
         def add(name: str, parts: dict[str, int], normed: bool, split: bool = True) -> None:
@@ -174,6 +190,8 @@ class MultiheadAttention(Block):
         return pair[0], pair[1], bounds[0], bounds[0] if bounds[1] is None else bounds[1], None
 
     def _rotate(self, x: Tensor, freqs: Tensor, bounds: Tensor | None, starts: Tensor | None) -> Tensor:
+        if (context := getattr(self.core_attention, "context", None)) is not None:
+            return context.rotate(x, freqs, self.qkv_format, self.rotary_pos_interleaved, bounds)
         return apply_rotary_pos_emb(x, freqs, self.qkv_format, starts, self.rotary_pos_interleaved, True, bounds)
 
     def _project(
@@ -183,21 +201,24 @@ class MultiheadAttention(Block):
 
         With `tables`, which are the last arguments of a `QKVSplit`, the outputs are q, k and v.
         """
-        module = getattr(self, self._first)
+        module, rope = getattr(self, self._first), self._rope
+        if (context := getattr(self.core_attention, "context", None)) is not None and context.balanced:
+            rope = replace(rope, cp_size=context.size, cp_rank=context.rank)
         if fusible(module, LayerNormLinear):
-            split = None if tables is None else QKVSplit(self._rope, *tables)
+            split = None if tables is None else QKVSplit(rope, *tables)
             if not (split and split.learned):
                 outputs = module._run(x, first, split, carry)
                 count = 3 if split else 1
                 return outputs[:count], outputs[count : len(outputs) - carry], outputs[-1] if carry else x
         outputs = module(x, is_first_microbatch=first)
         y, *normalized = outputs if isinstance(outputs, tuple) else (outputs,)
-        parts = (y,) if tables is None else split_qkv(plain(y, "the projection"), fields_of(self._rope), *tables)
+        parts = (y,) if tables is None else split_qkv(plain(y, "the projection"), fields_of(rope), *tables)
         return parts, tuple(normalized), x
 
     def _keys_and_values(self, encoder_output: Tensor | None, first: bool | None) -> tuple[Tensor, ...]:
         both = self.key_value(encoder_output, is_first_microbatch=first)
-        groups, width = self.num_gqa_groups, self.hidden_size_per_attention_head
+        width = self.hidden_size_per_attention_head
+        groups = both.shape[-1] // (2 * width)
         if self.qkv_weight_interleaved:
             return both.unflatten(-1, (groups, 2, width)).unbind(-2)
         return both.unflatten(-1, (2, groups, width)).unbind(-3)
@@ -223,13 +244,17 @@ class MultiheadAttention(Block):
         q_freqs, k_freqs, q_bounds, k_bounds, starts = self._rotation(x, rotary_pos_emb, options)
         q_norm, k_norm = self.q_norm, self.k_norm
         norm_first = q_norm is not None and self.qk_norm_before_rope
-        rotated = self.attention_type == "self" and not norm_first
+        context = getattr(self.core_attention, "context", None)
+        rotated = self.attention_type == "self" and not norm_first and (context is None or context.balanced)
         if self.attention_type == "self":
             tables = (q_freqs, k_freqs, q_bounds, starts) if rotated else (None,) * 4
             (q, k, v), normalized, x = self._project(x, first, tables, carry)
         else:
             (q,), normalized, x = self._project(x, first, None, carry)
-            q, (k, v) = q.unflatten(-1, (self.num_attention_heads, -1)), self._keys_and_values(encoder_output, first)
+            q, (k, v) = (
+                q.unflatten(-1, (-1, self.hidden_size_per_attention_head)),
+                self._keys_and_values(encoder_output, first),
+            )
         if norm_first:
             q, k = q_norm(q), k_norm(k)
         if rotary_pos_emb is not None and not rotated:

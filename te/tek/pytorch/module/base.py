@@ -21,6 +21,9 @@ from tek.pytorch.extra_state import UnsafeExtraStateError
 from tek.pytorch.handle import Compilable
 from tek.pytorch.mode import local, mode_key
 from tek.pytorch.module import checks
+from tek.pytorch.parallel.overlap import UserBufferQuantizationMode as UserBufferQuantizationMode
+from tek.pytorch.parallel.overlap import destroy_ub as destroy_ub
+from tek.pytorch.parallel.overlap import initialize_ub as initialize_ub
 from tek.pytorch.state import SLOTS, LayerState
 from tek.pytorch.tensor import Quantizer
 from tek.pytorch.weight_gradient import _placeholder

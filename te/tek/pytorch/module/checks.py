@@ -34,13 +34,6 @@ def parameter_type(params_dtype: torch.dtype | None) -> torch.dtype:
     return dtype
 
 
-def tensor_parallel_size(tp_group: Any, tp_size: int, sharded: bool) -> int:
-    tp_size = tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)
-    if tp_size != 1 and sharded:
-        raise NotImplementedError(f"tp_size is {tp_size}, and tek has no tensor parallelism; accepted: 1")
-    return tp_size
-
-
 def microbatch_flag(is_first_microbatch: Any) -> None:
     if is_first_microbatch not in (None, True, False):
         raise TypeError(f"is_first_microbatch is {is_first_microbatch!r}; accepted: None, True, False")

@@ -16,13 +16,15 @@ from tek.pytorch.module.boundary import at_boundary, with_quantized_output
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.projection import Projection, Split
 from tek.pytorch.module.weighted import Initializer
+from tek.pytorch.parallel.overlap import Overlap
+from tek.pytorch.parallel.tensor import gather
 from tek.pytorch.traced import INLINE, Result, compilable
 
 
 class LayerNormLinear(Projection, NormedModule):
     """A norm, then `Linear`. Inside `autocast`, the norm writes the GEMM's quantized input directly.
 
-    The `ub_*` arguments and `symmetric_ar_type` are performance hints, and are ignored.
+    `ub_bulk_*` and `symmetric_ar_type` are performance hints, and are ignored.
     """
 
     def __init__(
@@ -57,7 +59,12 @@ class LayerNormLinear(Projection, NormedModule):
         name: str | None = None,
     ) -> None:
         super().__init__(name, bias, return_bias, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
-        self._describe(in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel)
+        overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_name)
+        self._describe(
+            in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel, overlap
+        )
+        if self._divided and parallel_mode == "row":
+            raise ValueError("parallel_mode is 'row', which would divide the norm's features; accepted: None, 'column'")
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         place = checks.parameter_type(params_dtype), resolve_device(device)
         width = "in_features", in_features
@@ -68,6 +75,10 @@ class LayerNormLinear(Projection, NormedModule):
     def _initialize(self) -> None:
         self.reset_layer_norm_parameters()
         super()._initialize()
+
+    def _mark_parallel(self) -> None:
+        self._mark_norm()
+        super()._mark_parallel()
 
     def _run(
         self, inp: Tensor, is_first_microbatch: bool | None, split: QKVSplit | None = None, give_input: bool = False
@@ -87,7 +98,7 @@ class LayerNormLinear(Projection, NormedModule):
             return INLINE
         out = self._product(inp)
         bias = [Result((out.shape[-1] if self.use_bias else 0,), out.dtype)] if self.return_bias else []
-        normalized = [Result(inp.shape, out.dtype)] if self.return_layernorm_output else []
+        normalized = [Result(self._normalized_shape(inp), out.dtype)] if self.return_layernorm_output else []
         return (out, *bias, *normalized) if bias or normalized else out
 
     def onnx_forward(self, inp: Tensor, fp8_output: bool = False, is_grad_enabled: bool = False) -> Any:
@@ -112,6 +123,8 @@ class LayerNormLinear(Projection, NormedModule):
             outputs = LayerNormLinear.forward(self, inp, is_first_microbatch)
             return with_quantized_output(outputs, self, key) if fp8_output else outputs
         out, *normalized = self._run(inp, is_first_microbatch)
+        if normalized and self._gathers_norm():
+            normalized = [gather(normalized[0], self.tp_group)]
         if self.return_bias:
             return out, self._returned_bias(self._bias(), out.dtype, out.device), *normalized
         return (out, *normalized) if normalized else out

@@ -1,5 +1,6 @@
 """`LayerNormMLP`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,13 +9,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
-from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.fused_functions import Back, mlp
 from tek.pytorch.linear_function import describe
 from tek.pytorch.module import checks
 from tek.pytorch.module.normed import NormedModule
 from tek.pytorch.module.weighted import Initializer, initializer
 from tek.pytorch.onnx import functional
+from tek.pytorch.parallel.overlap import Overlap
+from tek.pytorch.parallel.tensor import gather, mark, mark_divided, share_of
 from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import as_weight, plain
 from tek.pytorch.traced import Result, compilable
@@ -36,7 +38,7 @@ def _activation(name: str, parameters: Mapping[str, float] | None) -> Activation
 class LayerNormMLP(NormedModule):
     """A norm, a linear layer, an activation and a second linear layer.
 
-    `checkpoint` repeats the first GEMM in the backward pass instead of keeping its result. The `ub_*` arguments,
+    `checkpoint` repeats the first GEMM in the backward pass instead of keeping its result. `ub_bulk_*`,
     `symmetric_ar_type`, `seq_length` and `micro_batch_size` are performance hints, and are ignored.
     """
 
@@ -88,8 +90,10 @@ class LayerNormMLP(NormedModule):
         self.init_method = initializer("init_method", init_method)
         self.output_layer_init_method = initializer("output_layer_init_method", output_layer_init_method)
         self.set_parallel_mode = self.parallel_mode = set_parallel_mode
-        self.tp_group, self.tp_size = tp_group, checks.tensor_parallel_size(tp_group, tp_size, set_parallel_mode)
-        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+        overlap = functools.partial(Overlap, ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad)
+        gemms = [("column", overlap("fc1")), ("row", overlap("fc2"))] if set_parallel_mode else []
+        ranks = self._divide_among(tp_group, tp_size, sequence_parallel, gemms)
+        self.size_per_partition = share_of("ffn_hidden_size", self.ffn_hidden_size, ranks)
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         place = checks.parameter_type(params_dtype), resolve_device(device)
         width = "hidden_size", hidden_size
@@ -100,7 +104,7 @@ class LayerNormMLP(NormedModule):
 
     def _create_parameters(self, gated: bool, dtype: torch.dtype, device: torch.device) -> None:
         self.weight_names, self.bias_names = ["fc1_weight", "fc2_weight"], ["fc1_bias", "fc2_bias"]
-        narrow, wide = self.hidden_size, self.ffn_hidden_size
+        narrow, wide = self.hidden_size, self.size_per_partition
         for layer, shape in (("fc1", (wide * (1 + gated), narrow)), ("fc2", (narrow, wide))):
             setattr(self, f"{layer}_weight", Parameter(torch.empty(shape, dtype=dtype, device=device)))
             bias = torch.empty(shape[0] if self.use_bias else 0, dtype=dtype, device=device)
@@ -113,6 +117,13 @@ class LayerNormMLP(NormedModule):
         self._draw(self.output_layer_init_method, self.get_parameter("fc2_weight"))
         for name in self.bias_names:
             getattr(self, name).zero_()
+
+    def _mark_parallel(self) -> None:
+        self._mark_norm()
+        for name, dim in (("fc1_weight", 0), ("fc1_bias", 0), ("fc2_weight", 1)):
+            mark_divided(self._parameters.get(name), dim)
+        if self.set_parallel_mode:
+            mark(self._parameters.get("fc2_bias"), sequence_parallel=self.sequence_parallel)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.ffn_hidden_size}, activation={self.activation}, bias={self.use_bias}"
@@ -134,21 +145,23 @@ class LayerNormMLP(NormedModule):
             checks.companion("fc2_bias", b2, w2.shape[:1], w1.device)
         b2 = b2 if biased else None
         sinks = self._sink(("fc1_weight",), is_first_microbatch), self._sink(("fc2_weight",), is_first_microbatch)
-        arguments, front = self._front(inp, w1, b1, dtype, is_first_microbatch, sinks[0], give_input)
+        arguments, front = self._front(inp, w1, b1, dtype, is_first_microbatch, sinks[0], give_input, self.checkpoint)
         first, q = front.layer, self._quantizers(inp, is_first_microbatch, 1)
         needed = first.x_dtype or first.weight_dtype or first.bias_dtype
         second = describe(q, first.lead, dtype if needed else None, w2, b2, dtype, sinks[1])
+        if self._divided:
+            second = self._division(inp, 1).layer(second)
         return mlp(*arguments, w2, b2, front, Back(activation, second, add_input, self.checkpoint))
 
     def _results(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         out = Result(inp.shape, checks.autocast_type(inp) or inp.dtype)
         bias = [Result(inp.shape[-1:], out.dtype) if self.use_bias else None] if self.return_bias else []
-        normalized = [out] if self.return_layernorm_output else []
+        normalized = [Result(self._normalized_shape(inp), out.dtype)] if self.return_layernorm_output else []
         return (out, *bias, *normalized) if bias or normalized else out
 
     def onnx_forward(self, inp: Tensor, is_grad_enabled: bool = False) -> Any:
         """`forward` in plain torch operations."""
-        assert_warmed_up(self)
+        self._assert_exportable()
         normalized, activation = self._exported_norm(inp), _activation(self.activation, self.activation_params)
         b1, b2 = (self.fc1_bias, self.fc2_bias) if self.use_bias else (None, None)
         hidden = functional.activate(activation, functional.linear(self, normalized, self.fc1_weight, b1))
@@ -161,6 +174,8 @@ class LayerNormMLP(NormedModule):
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """The output; then the last bias, unapplied, with `return_bias`; then the normalized input, if asked for."""
         outputs = self._run(inp, is_first_microbatch, self.apply_bias, False, False)
+        if self._divided and self._gathers_norm():
+            outputs = outputs[0], gather(outputs[1], self.tp_group)
         if self.return_bias:
             bias = plain(self.fc2_bias, "fc2_bias").to(outputs[0].dtype) if self.use_bias else None
             return outputs[0], bias, *outputs[1:]

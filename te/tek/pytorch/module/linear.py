@@ -15,6 +15,7 @@ from tek.pytorch.module import checks
 from tek.pytorch.module.boundary import at_boundary
 from tek.pytorch.module.projection import Projection
 from tek.pytorch.module.weighted import _normal  # noqa: F401  (pickles of tek 0.1 name it here)
+from tek.pytorch.parallel.overlap import Overlap
 from tek.pytorch.stored import follow_use
 from tek.pytorch.tensor.base import as_weight, plain
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
@@ -27,7 +28,7 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 class Linear(Projection):
     """y = x·Wᵀ + b, quantized inside `autocast`, for any shape and on any device.
 
-    The `ub_*` arguments, `symmetric_ar_type` and `save_original_input` are performance hints, and are ignored.
+    `ub_bulk_*`, `symmetric_ar_type` and `save_original_input` are performance hints, and are ignored.
     """
 
     def __init__(
@@ -59,7 +60,10 @@ class Linear(Projection):
         name: str | None = None,
     ) -> None:
         super().__init__(name, bias, return_bias, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
-        self._describe(in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel)
+        overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_name)
+        self._describe(
+            in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel, overlap
+        )
         self.rng_tracker_name = rng_tracker_name
         self._create_parameters(parameters_split, checks.parameter_type(params_dtype), resolve_device(device))
         self.reset_parameters()
@@ -68,19 +72,22 @@ class Linear(Projection):
     def _run(self, inp: Tensor, is_first_microbatch: bool | None, biased: bool, addend: Tensor | None = None) -> Tensor:
         """The output, plus `addend`. The GEMM adds it, unless a hook has given it another shape or type."""
         inp, weight, bias, dtype = self._operands(inp, is_first_microbatch)
+        division = self._division(inp) if self._divided else None
         quantizers, sink = (
             self._quantizers(inp, is_first_microbatch),
             self._sink(self.weight_names, is_first_microbatch),
         )
-        bias, fitting = bias if biased else None, ((*inp.shape[:-1], weight.shape[0]), dtype, inp.device)
+        lead = self._lead(inp, self.parallel_mode) if division else inp.shape[:-1]
+        bias, fitting = bias if biased else None, ((*lead, weight.shape[0]), dtype, inp.device)
         if addend is not None and (addend.shape, addend.dtype, addend.device) == fitting:
-            return linear(inp, weight, bias, quantizers, dtype, dense(addend), sink)
-        out = linear(inp, weight, bias, quantizers, dtype, None, sink)
+            return linear(inp, weight, bias, quantizers, dtype, dense(addend), sink, division)
+        out = linear(inp, weight, bias, quantizers, dtype, None, sink, division)
         return out if addend is None else addend + out
 
     def _output(self, inp: Tensor, is_first_microbatch: bool | None, key: str) -> Tensor:
         """`_run`, by a shorter way where there is one."""
-        if (self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap) and not inp.is_meta:
+        diverted = self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap
+        if self._divided or (diverted and not inp.is_meta):
             return self._run(inp, is_first_microbatch, self.apply_bias)
         weight, bias = self._joined(self.weight_names), self._bias()
         dtype, added = checks.activation_type(inp, weight, bias), bias if self.apply_bias else None
@@ -95,7 +102,7 @@ class Linear(Projection):
     def _compiled_result(self, inp: Any, is_first_microbatch: bool | None) -> Result | str:
         """Where torch's own GEMM does all the work, the compiler may as well see it."""
         key = local.autocast.key
-        diverted = self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap
+        diverted = self.fuse_wgrad_accumulation or self.wgrad_store.enabled or watch.wrap or self._divided
         quantized = isinstance(self._parameters.get(self.weight_names[0]), QuantizedTensorStorage)
         return self._product(inp, bool(key)) if key or is_first_microbatch or diverted or quantized else INLINE
 
@@ -105,7 +112,7 @@ class Linear(Projection):
         key = local.autocast.key
         if key and not inp.is_meta:
             q = self._state.quantizers(key, inp.device)
-            inp = inp.clone() if type(q.x) is not Caster or q.backward_override or watch.wrap else inp
+            inp = inp.clone() if not isinstance(q.x, Caster) or q.backward_override or watch.wrap else inp
         return self._output(inp, is_first_microbatch, key)
 
     def onnx_forward(self, inp: Tensor, fp8_output: bool = False, is_grad_enabled: bool = False) -> Any:

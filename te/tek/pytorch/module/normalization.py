@@ -9,6 +9,7 @@ import torch
 from tek.pytorch.module import checks
 from tek.pytorch.ops.basic import layer_norm, rmsnorm
 from tek.pytorch.ops.basic.norm import NormOp, checked_parameters, norm_of, reset_norm
+from tek.pytorch.parallel.tensor import mark
 
 __all__ = ["NORMALIZATIONS", "LayerNorm", "RMSNorm", "checked_parameters", "norm_of", "reset_norm"]
 
@@ -42,13 +43,22 @@ class _Normalization(NormOp):
         shape: Any = hidden_size if normalized_shape is None else normalized_shape
         super().__init__(shape, eps=eps, zero_centered_gamma=zero_centered_gamma, **kwargs)
         self.sequence_parallel = sequence_parallel
-        for parameter in self.parameters() if sequence_parallel is not None else ():
-            parameter.sequence_parallel = sequence_parallel  # type: ignore[attr-defined]
+        self._mark_parallel()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_parallel()
+
+    def _mark_parallel(self) -> None:
+        """Copies and `to_empty` make parameters without their attributes."""
+        for parameter in self.parameters() if getattr(self, "sequence_parallel", None) is not None else ():
+            mark(parameter, sequence_parallel=self.sequence_parallel)
 
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         """As in the other modules, parameters on the meta device stay there."""
         if not defer_init:
             reset_norm(*self._parts(), self.zero_centered_gamma)
+            self._mark_parallel()
 
 
 def _margin(name: str) -> property:

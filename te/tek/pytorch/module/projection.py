@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.module import checks
 from tek.pytorch.module.weighted import WeightedModule, initializer
 from tek.pytorch.onnx import functional
+from tek.pytorch.parallel.overlap import Overlap
+from tek.pytorch.parallel.tensor import mark, mark_divided, share_of
 from tek.pytorch.tensor.base import as_weight, plain
 from tek.pytorch.traced import Result
 
 Split = Sequence[str] | Mapping[str, int] | None
 
 
-def _split_sizes(split: Split, out_features: int) -> dict[str, int]:
-    """Each part's name, as a prefix of "weight" and "bias", and its rows."""
+def _split_sizes(split: Split, out_features: int, ranks: int) -> dict[str, int]:
+    """Each part's name, as a prefix of "weight" and "bias", and its rows on one of `ranks` ranks."""
     if split is None:
-        return {"": out_features}
+        return {"": out_features // ranks}
     names = split if isinstance(split, Collection) and not isinstance(split, str) else ()
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(
@@ -34,7 +35,7 @@ def _split_sizes(split: Split, out_features: int) -> dict[str, int]:
         raise ValueError(
             f"parameters_split is {split!r}; accepted: distinct names with whole sizes that add up to {out_features}"
         )
-    return parts
+    return {name: share_of("a size in parameters_split", size, ranks) for name, size in parts.items()}
 
 
 class Projection(WeightedModule):
@@ -47,16 +48,21 @@ class Projection(WeightedModule):
         tp_group: Any,
         tp_size: int,
         sequence_parallel: bool,
+        overlap: Overlap,
     ) -> None:
-        self.in_features = checks.size("in_features", in_features)
-        self.out_features = checks.size("out_features", out_features)
+        """As in TE, the attributes `in_features` and `out_features` are those of this rank's weight."""
+        in_features, out_features = checks.size("in_features", in_features), checks.size("out_features", out_features)
         self.init_method = initializer("init_method", init_method)
         self.parallel_mode = checks.choice("parallel_mode", parallel_mode, (None, "column", "row"))
-        self.tp_group, self.tp_size = tp_group, checks.tensor_parallel_size(tp_group, tp_size, bool(parallel_mode))
-        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+        gemms = [(parallel_mode, overlap)] if parallel_mode else []
+        ranks = self._divide_among(tp_group, tp_size, sequence_parallel, gemms)
+        self.in_features = share_of("in_features", in_features, ranks if parallel_mode == "row" else 1)
+        self.out_features = share_of("out_features", out_features, ranks if parallel_mode == "column" else 1)
+        self.ub_name = overlap.name
 
     def _create_parameters(self, split: Split, dtype: torch.dtype, device: torch.device) -> None:
-        parts = _split_sizes(split, self.out_features)
+        ranks = self.tp_size if self.parallel_mode == "column" else 1
+        parts = _split_sizes(split, self.out_features * ranks, ranks)
         self.weight_names = [part + "weight" for part in parts]
         self.bias_names = [part + "bias" for part in parts]
         for name, rows in zip(self.weight_names, parts.values(), strict=True):
@@ -70,6 +76,14 @@ class Projection(WeightedModule):
         for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
             self._draw(self.init_method, getattr(self, weight))
             getattr(self, bias).zero_()
+
+    def _mark_parallel(self) -> None:
+        for weight, bias in zip(self.weight_names, self.bias_names, strict=True):
+            mark_divided(self._parameters.get(weight), int(self.parallel_mode == "row"))
+            if self.parallel_mode == "row":
+                mark(self._parameters.get(bias), sequence_parallel=self.sequence_parallel)
+            elif self.parallel_mode == "column":
+                mark_divided(self._parameters.get(bias), 0)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -92,13 +106,14 @@ class Projection(WeightedModule):
         """The output, for `compilable`. A weight may have been replaced by one of another size."""
         weight = self._parameters.get(self.weight_names[0]) if len(self.weight_names) == 1 else None
         rows = weight.shape[0] if type(weight) is Parameter else self.out_features
-        return Result((*inp.shape[:-1], rows), checks.autocast_type(inp) or inp.dtype, frees_input=frees_input)
+        shape = *self._lead(inp, self.parallel_mode), rows
+        return Result(shape, checks.autocast_type(inp) or inp.dtype, frees_input=frees_input)
 
     def _exported(self, inp: Tensor, fp8_output: bool) -> Any:
         """The output and perhaps the bias, in plain torch operations."""
         if fp8_output:
             raise NotImplementedError("fp8_output is True; accepted in onnx_export: False")
-        assert_warmed_up(self)
+        self._assert_exportable()
         bias = self._bias()
         out = functional.linear(self, inp, self._joined(self.weight_names), bias if self.apply_bias else None)
         return (out, self._returned_bias(bias, out.dtype, out.device)) if self.return_bias else out

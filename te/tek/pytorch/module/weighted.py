@@ -10,9 +10,12 @@ from torch.nn import Parameter
 
 from tek.pytorch import model_init
 from tek.pytorch.casting import Quantizers
+from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
+from tek.pytorch.parallel import tensor
+from tek.pytorch.parallel.overlap import Overlap
 from tek.pytorch.stored import mark_trained
 from tek.pytorch.tensor.base import FLOAT_TYPES, QuantizedTensor
 from tek.pytorch.tensor.utils import BUFFERS, restore_buffers
@@ -36,6 +39,9 @@ class WeightedModule(TransformerEngineBaseModule):
     bias_names: list[str]
     rng_tracker_name: str | None = None
     _model_init: model_init.ModelInit | None = None
+    #: Each GEMM's "column" or "row" and what it overlaps; empty unless the weights are divided among ranks.
+    _divided: tuple[tuple[str, Overlap], ...] = ()
+    sequence_parallel = False
     _awaits_weights = False  # that `_model_init` has yet to quantize
 
     def __init__(
@@ -59,6 +65,7 @@ class WeightedModule(TransformerEngineBaseModule):
         """Modules pickled by tek 0.1 lack these."""
         super().__setstate__({"fuse_wgrad_accumulation": False, "wgrad_store": WeightGradStore(False), **state})
         self._link_weights()
+        self._mark_parallel()  # torch copies a parameter without its attributes
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """A quantized weight that is tied to this module, or handed to it, follows its delayed scale."""
@@ -119,6 +126,7 @@ class WeightedModule(TransformerEngineBaseModule):
 
         super()._apply(convert, recurse)
         self._quantize_weights(names, False)
+        self._mark_parallel()  # `to_empty` makes new parameters
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
@@ -145,10 +153,54 @@ class WeightedModule(TransformerEngineBaseModule):
             if self._awaits_weights:
                 self._quantize_weights(self.weight_names, False)
             self._initialize()
+        self._mark_parallel()
+
+    def _divide_among(self, group: Any, size: int, sequence: bool, gemms: Sequence[tuple[str, Overlap]]) -> int:
+        """Join a group, or one of this size that comes later. Gives the number of shares of each weight."""
+        self.tp_size = tensor.ranks_of(group, size)
+        self._divided = tuple(gemms) if tensor.is_several(self.tp_size) else ()
+        self.sequence_parallel = bool(sequence) and tensor.is_several(self.tp_size)
+        self.set_tensor_parallel_group(group)
+        return self.tp_size if self._divided else 1
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        self.tp_size = checks.tensor_parallel_size(tp_group, 1, bool(getattr(self, "parallel_mode", None)))
-        self.tp_group = tp_group
+        """Give the group that `tp_size` stood for."""
+        ranks = tensor.ranks_of(tp_group, getattr(self, "tp_size", 1))
+        if getattr(self, "parallel_mode", None) and ranks != self.tp_size:
+            raise ValueError(
+                f"tp_group has {ranks} ranks; accepted: tp_size, {self.tp_size}, which divided the weights"
+            )
+        self._shared_group = tp_group and tensor.SharedByCopies(tp_group)
+        self.tp_group, self.tp_size = tp_group, ranks
+
+    def _division(self, inp: Tensor, gemm: int = 0) -> tensor.Division:
+        """A `_divided` GEMM's part in the group as it now stands. Call it before `_quantizers`."""
+        state, group, sequence = self._state, self.tp_group, bool(self.sequence_parallel)
+        if group is None:
+            raise RuntimeError(
+                f"tp_group is None; accepted with tp_size {self.tp_size}: a group, given to "
+                "the constructor or to set_tensor_parallel_group"
+            )
+        if inp.is_meta:
+            raise ValueError("inp is on the meta device; accepted with tensor parallelism: a tensor with values")
+        if not state.divisions or (state.divisions[0].group, state.divisions[0].sequence) != (group, sequence):
+            state.divisions = tuple(tensor.Division(mode, group, sequence, overlap) for mode, overlap in self._divided)
+            state.forget()
+        return state.divisions[gemm]
+
+    def _lead(self, inp: Tensor, mode: str | None) -> tuple[int, ...]:
+        """The dimensions before the last of what a layer of this mode makes of `inp`."""
+        if not (self._divided and self.sequence_parallel and inp.dim() > 1):
+            return (*inp.shape[:-1],)
+        return inp.shape[0] * self.tp_size if mode == "column" else inp.shape[0] // self.tp_size, *inp.shape[1:-1]
+
+    def _assert_exportable(self) -> None:
+        if self._divided:
+            raise NotImplementedError(f"tp_size is {self.tp_size}; accepted in onnx_export: 1")
+        assert_warmed_up(self)
+
+    def _mark_parallel(self) -> None:
+        """Say on each parameter how it is divided, or that sequence parallelism leaves its gradient to be summed."""
 
     def _quantizers(self, inp: Tensor, is_first_microbatch: bool | None, gemm: int = 0) -> Quantizers:
         key = local.autocast.key

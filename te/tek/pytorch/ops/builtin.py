@@ -110,13 +110,3 @@ def floating(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         raise TypeError(f"input has type {x.dtype}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
     dtype = checks.autocast_type(x) or dtype or x.dtype
     return x if x.dtype is dtype else x.to(dtype)
-
-
-def single_rank(group: Any, sharded: bool) -> None:
-    """Refuse parameters that would be split between ranks."""
-    distributed = torch.distributed
-    if sharded and distributed.is_available() and distributed.is_initialized():
-        if (size := distributed.get_world_size(group)) != 1:
-            raise NotImplementedError(
-                f"tensor_parallel_group has {size} ranks, and tek has no tensor parallelism; accepted: 1"
-            )

@@ -117,7 +117,9 @@ class Block:
         return y if add is None or back.add_input else add.op._run(y, slots[add.inputs[0]])
 
     def _checked(self, x: Tensor) -> list[Any]:
-        """The input, the norm's parameters and each linear op's, as kernels take them; none if their types differ."""
+        """The input, the norm's parameters and each linear op's, as kernels take them; none if they cannot be fused."""
+        if not self.first._fuses_before(self.second, x, self.add is not None):
+            return []
         b1, b2, w2 = _bias(self.first_bias), _bias(self.second_bias), None
         x, w1, dtype = self.first._operands(x, b1)
         gamma, beta = (None, None) if self.norm is None else self.norm._operands(x)

@@ -40,7 +40,8 @@ class Linear(FusedOperation):
             rng_state_tracker_function=rng_state_tracker_function,
             accumulate_into_main_grad=accumulate_into_main_grad,
         )
-        super().__init__([linear, Bias(out_features, device=device, dtype=dtype)] if bias else [linear])
+        parallel = {"tensor_parallel": tensor_parallel_mode == "column", "tensor_parallel_group": tensor_parallel_group}
+        super().__init__([linear, Bias(out_features, device=device, dtype=dtype, **parallel)] if bias else [linear])
         self._mirror()
         self.register_load_state_dict_post_hook(_mirror_loaded)
 

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tek.pytorch.parallel import comm
+from tek.pytorch.parallel.agreement import agree
 from tek.pytorch.tensor.base import FLOAT_TYPES
 
 Coefficients = Sequence[tuple[float, float, float]]
@@ -94,16 +96,21 @@ def _checked(x: Tensor, ctx: CusolverMpCtx, steps: int, coefficients: Coefficien
     return coefficients
 
 
+def _agree(ctx: CusolverMpCtx, x: Tensor, coefficients: Coefficients, how: str) -> None:
+    """A model's matrices take turns, so each size has an entry of its own."""
+    agree(ctx.group, f"newton_schulz on {len(x)} lines, {how}", dtype=x.dtype, coefficients=str(coefficients))
+
+
 @torch.no_grad()
 def _orthogonalized(x: Tensor, coefficients: Coefficients, ctx: CusolverMpCtx | None) -> Tensor:
     """With `ctx`, x is some of the columns. Only the Gram matrix travels, which is cheap if x is wide."""
     sharded = ctx is not None and ctx.nranks > 1
 
     def summed(part: Tensor) -> Tensor:
-        if ctx and sharded:
-            dist.all_reduce(part, group=ctx.group)
-        return part
+        return comm.all_reduce(part, ctx.group).wait() if ctx and sharded else part
 
+    if ctx and sharded:
+        _agree(ctx, x, coefficients, "distributed")
     if not sharded and x.shape[0] > x.shape[1]:
         return _orthogonalized(x.T, coefficients, None).T
     norm = summed(torch.linalg.vector_norm(x, dtype=torch.float64).square()).sqrt()
@@ -144,6 +151,6 @@ def newton_schulz_tp(
     if partition_dim is None or ctx.nranks == 1 or tp_mode == "distributed":
         columns.copy_(_orthogonalized(columns, coefficients, None if partition_dim is None else ctx))
         return
-    shards = [columns.new_empty(columns.shape) for _ in range(ctx.nranks)]
-    dist.all_gather(shards, columns.contiguous(), group=ctx.group)
-    columns.copy_(_orthogonalized(torch.cat(shards, 1), coefficients, None).tensor_split(ctx.nranks, 1)[ctx.rank])
+    _agree(ctx, columns, coefficients, f"duplicated in shards of {columns.shape[1]}")
+    whole = torch.cat(comm.all_gather(columns[None], ctx.group).wait().unbind(), 1)
+    columns.copy_(_orthogonalized(whole, coefficients, None).tensor_split(ctx.nranks, 1)[ctx.rank])

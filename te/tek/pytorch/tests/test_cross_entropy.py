@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -148,10 +147,8 @@ def test_deprecated_arguments(logits, target):
         assert_same(parallel_cross_entropy(None, target, _input=logits), want)
 
 
-def test_process_groups(logits, target, monkeypatch):
-    monkeypatch.setattr(dist, "get_world_size", len)
-    assert_same(parallel_cross_entropy(logits, target, dist_process_group=[0]), parallel_cross_entropy(logits, target))
-    with pytest.raises(NotImplementedError, match="dist_process_group has 2 ranks"):
+def test_what_is_no_process_group_is_refused(logits, target):
+    with pytest.raises(TypeError, match=r"dist_process_group is .*; accepted"):
         parallel_cross_entropy(logits, target, dist_process_group=[0, 1])
 
 

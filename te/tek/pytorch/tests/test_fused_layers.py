@@ -223,7 +223,7 @@ def test_a_norm_over_two_dimensions(device):
         (lambda: te.LayerNormMLP(8, 8, activation="tanh"), "activation"),
         (lambda: te.LayerNormMLP(8, 8, activation_params={"cap": 1}), "activation_params"),
         (lambda: te.LayerNormMLP(8, 8, activation="clamped_swiglu", activation_params={"limit": "7"}), "limit"),
-        (lambda: te.LayerNormMLP(8, 8, tp_size=2, set_parallel_mode=True), "tp_size"),
+        (lambda: te.LayerNormMLP(8, 8, tp_size=3, set_parallel_mode=True), "ffn_hidden_size"),
         (lambda: te.LayerNormMLP(8, 8, device="cpu")(torch.zeros(2, 4)), "inp"),
         (lambda: te.LayerNormMLP(8, 8, device="cpu")(torch.zeros(2, 8).half()), "inp"),
     ],

@@ -288,7 +288,7 @@ def test_with_no_gpu_everything_runs_on_the_cpu():
         ({"parameters_split": 2}, ValueError),
         ({"init_method": "normal"}, TypeError),
         ({"get_rng_state_tracker": 1}, TypeError),
-        ({"tp_size": 2, "parallel_mode": "row"}, NotImplementedError),
+        ({"tp_size": 0, "parallel_mode": "row"}, ValueError),
     ],
     ids=str,
 )

@@ -27,7 +27,7 @@ def both_passes(op, rank):
 def refusal(action):
     try:
         action()
-    except (ValueError, NotImplementedError) as error:
+    except ValueError as error:
         return str(error)
 
 
@@ -39,7 +39,7 @@ def work(rank):
     return found | {
         "alone": both_passes(alone, rank),
         "odd": refusal(lambda: ops.ReduceScatter()(values(rank, 3))),
-        "sharded": refusal(lambda: ops.Linear(4, 4, tensor_parallel_mode="column")),
+        "sharded": refusal(lambda: ops.Linear(4, 5, tensor_parallel_mode="column")),
     }
 
 
@@ -61,7 +61,7 @@ def test_each_collective_and_its_gradient(ranks, rank):
 
 
 def test_what_cannot_be_split_is_refused(ranks):
-    assert "multiple of 2" in ranks[0]["odd"] and "has 2 ranks" in ranks[0]["sharded"]
+    assert "multiple of 2" in ranks[0]["odd"] and "out_features is 5" in ranks[0]["sharded"]
 
 
 if __name__ == "__main__":

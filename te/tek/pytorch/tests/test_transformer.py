@@ -149,7 +149,7 @@ def test_drop_path_drops_whole_sequences(layout, device):
         ({"hidden_dropout": 2}, {}, "hidden_dropout"),
         ({"qk_norm_type": "l2"}, {}, "qk_norm_type"),
         ({"num_gqa_groups": 3}, {}, "num_gqa_groups"),
-        ({"tp_size": 2}, {}, "tp_size"),
+        ({"tp_size": 0}, {}, "tp_size"),
         ({"parallel_attention_mlp": True, "output_layernorm": True}, {}, "parallel_attention_mlp"),
         ({"layer_type": "decoder"}, {}, "encoder_output"),
         ({"layout": "thd"}, {}, "hidden_states"),

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tek.pytorch.module import checks
 from tek.pytorch.onnx import functional
-from tek.pytorch.ops.builtin import WithParameters, empty_parameter, single_rank
+from tek.pytorch.ops.builtin import WithParameters, empty_parameter
+from tek.pytorch.parallel.tensor import SharedByCopies, ranks_of_op, share_of
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.unquantized import IDENTITY
 
@@ -25,10 +26,12 @@ class Bias(WithParameters):
         tensor_parallel_group: Any = None,
     ) -> None:
         super().__init__()
-        single_rank(tensor_parallel_group, tensor_parallel)
-        self.tensor_parallel, self.tensor_parallel_group, self.tensor_parallel_size = False, tensor_parallel_group, 1
-        self.size = self.local_size = checks.size("size", size)
-        self.bias = empty_parameter((self.size,), dtype, device)
+        ranks = self.tensor_parallel_size = ranks_of_op(tensor_parallel_group, tensor_parallel)
+        self._shared_group = tensor_parallel_group and SharedByCopies(tensor_parallel_group)
+        self.tensor_parallel, self.tensor_parallel_group = ranks > 1, tensor_parallel_group
+        self.size = checks.size("size", size)
+        self.local_size = share_of("size", self.size, ranks)
+        self.bias = empty_parameter((self.local_size,), dtype, device)
         torch.nn.init.zeros_(self.bias)
 
     def reset_parameters(self) -> None:

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.ops.builtin import Builtin
+from tek.pytorch.parallel import comm
+from tek.pytorch.parallel.agreement import agree
+from tek.pytorch.parallel.tensor import SharedByCopies
 from tek.pytorch.tensor.base import plain
-
-# torch 2.13 renames both.
-_gather = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
-_scatter = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
 
 
 class Collective(Builtin):
@@ -21,6 +21,7 @@ class Collective(Builtin):
         super().__init__()
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise TypeError(f"process_group is {process_group!r}; accepted: None or a torch.distributed.ProcessGroup")
+        self._shared_group = process_group and SharedByCopies(process_group)
         self.process_group = process_group
 
     @property
@@ -39,22 +40,23 @@ class Collective(Builtin):
     def _scattered_like(self, x: Tensor) -> Tensor:
         return x.new_empty(self._rows(x, self.process_group_size), *x.shape[1:])
 
-    def _exchange(self, collective: Any, like: Any, x: Tensor) -> Tensor:
+    def _exchange(self, collective: Any, x: Tensor, parts: int = 0) -> Tensor:
+        """The first dimension must divide into `parts`, unless that is 0."""
         if self.process_group_size == 1:
             return x
-        x = plain(x, "input").contiguous()
-        collective(out := like(x), x, group=self.process_group)
-        return out
+        x = plain(x, "input")
+        recorder.refuse()
+        width = x.shape[-1] if x.dim() > 1 else 1
+        agree(self.process_group, f"{collective.__name__} of width {width}", shape=x.shape, dtype=x.dtype)
+        if parts:
+            self._rows(x, parts)
+        return collective(x if parts else x.clone(memory_format=torch.contiguous_format), self.process_group).wait()
 
     def _gathered(self, x: Tensor) -> Tensor:
-        return self._exchange(_gather, self._gathered_like, x)
+        return self._exchange(comm.all_gather, x, 1)
 
     def _scattered(self, x: Tensor) -> Tensor:
-        return self._exchange(_scatter, self._scattered_like, x)
+        return self._exchange(comm.reduce_scatter, x, self.process_group_size)
 
     def _summed(self, x: Tensor) -> Tensor:
-        if self.process_group_size == 1:
-            return x
-        total = plain(x, "input").clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.process_group)
-        return total
+        return self._exchange(comm.all_reduce, x)
