@@ -21,6 +21,7 @@ from tek.pytorch.parallel.activations import (
     gather_along_first_dim,
     reduce_scatter_along_first_dim,
 )
+from tek.pytorch.parallel.data import prepare_te_modules_for_fsdp
 from tek.pytorch.rng import CudaRNGStatesTracker, get_all_rng_states
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "get_all_rng_states",
     "in_fp8_activation_recompute_phase",
     "is_fp8_activation_recompute_enabled",
+    "prepare_te_modules_for_fsdp",
     "reduce_scatter_along_first_dim",
     "symm_mem_alloc",
 ]

@@ -152,6 +152,7 @@ def _tensor(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple
 _STATELESS = {"MMParams", "QParams", *(kind.__name__ for kind in recipes.Recipe.__subclasses__())}
 _TENSOR_PARTS: dict[tuple[str, str], Any] = {
     ("torch.storage", "_load_from_bytes"): _storage,
+    ("megatron.core.safe_globals", "safe_load_from_bytes"): _storage,  # Megatron puts it in place of torch's
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("collections", "OrderedDict"): OrderedDict,
 }

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from tek.pytorch.casting import draw_seed
 from tek.pytorch.device import dense, dtype_name
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.packing import ragged_pack as ragged_pack
 from tek.pytorch.packing import stacked_pack as stacked_pack
 from tek.pytorch.runner import Program, cached, run
 from tek.pytorch.tensor.base import QuantizedTensor, plain
+from tek.pytorch.tensor.gathered import Gathered
 from tek.pytorch.tensor.grouped_copies import ragged_copy, stacked_copy, stacked_transpose, stacked_values
 from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek.pytorch.tensor.packed import holds
@@ -149,10 +151,12 @@ class GroupedCaster:
         if not self._holds(alike, "row"):
             values = weights.stacked() if single else [plain(x.detach(), "a weight") for x in weights]
             return self.cast_weights(values, row, col)
+        if isinstance(gathered := members[0]._sharding, Gathered) and local.autocast.key:
+            gathered.check(MODES[local.autocast.key])
+        if self._holds(alike, "col"):
+            return [stacked_copy(weights, side, self.spec) for side in ("row",) * row + ("col",) * col]
         shape, copies = (len(members), *members[0].shape), [stacked_copy(weights, "row", self.spec)]
-        if col and self._holds(alike, "col"):
-            copies.append(stacked_copy(weights, "col", self.spec))
-        elif col and self.spec.symmetric:
+        if col and self.spec.symmetric:
             copies.append(stacked_transpose(copies[0], self.spec, shape))
         elif col:
             copies += self.cast_weights(stacked_values(copies[0], self.spec, shape, torch.float32), False, True)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from tek.pytorch.casting import Quantizers
 from tek.pytorch.frozen import for_frozen
+from tek.pytorch.parallel.data import Resharding
 from tek.pytorch.stored import for_weight
 from tek.pytorch.tensor.base import QuantizedTensor, plain
 from tek.pytorch.unquantized import IDENTITY, UNQUANTIZED
@@ -131,7 +132,7 @@ def describe(
     if isinstance(weight, QuantizedTensor):
         q = for_weight(q, weight, dtype)
     keep_x = training and weight.requires_grad
-    if training and not keep_x and x_dtype is not None:
+    if training and (not keep_x or type(q) is Resharding) and x_dtype is not None:
         q = for_frozen(q, weight)
     bias_dtype = bias.dtype if training and bias is not None and bias.requires_grad else None
     dtypes = x_dtype if training else None, weight.dtype if keep_x else None, bias_dtype

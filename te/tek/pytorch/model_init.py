@@ -14,6 +14,7 @@ from tek.common.recipe import Recipe
 from tek.common.scheme import default_recipe, rebuild, settings
 from tek.pytorch.device import current_arch
 from tek.pytorch.mode import mode_key
+from tek.pytorch.parallel import data
 from tek.pytorch.state import LayerState
 from tek.pytorch.tensor import QuantizedTensor, Quantizer
 
@@ -30,7 +31,7 @@ class ModelInit(NamedTuple):
         return mode_key(settings(self.recipe), None)
 
     def parameter(self, state: LayerState, gemm: int, like: Tensor) -> Any:
-        """An uninitialized quantized parameter, to take the place and the attributes of `like`."""
+        """An uninitialized quantized parameter, to take the place and the attributes of `like`. A DTensor stays."""
         quantizer = state.public_quantizer(self.key, "weight", like.device, gemm)
         if not hasattr(quantizer, "_TENSOR"):
             raise TypeError(
@@ -40,6 +41,8 @@ class ModelInit(NamedTuple):
         quantizer = quantizer.copy()
         quantizer.internal, quantizer._primary = False, True
         quantizer.set_usage(rowwise=True, columnwise=self._keeps_columns(quantizer))
+        if data.is_divided(like):
+            return data.quantize_shard(like, quantizer)
         empty = quantizer.make_empty(like.shape, dtype=like.dtype, device=like.device)
         if quantizer.columnwise_usage and not like.requires_grad:
             empty.update_usage(columnwise_usage=False)
@@ -55,11 +58,13 @@ class ModelInit(NamedTuple):
 
     def fill(self, weight: QuantizedTensor, method: Callable[[Tensor], Any]) -> None:
         """Have `method` write a high-precision tensor, and quantize that once."""
-        drawn = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
-        method(drawn)
-        weight.quantize_(drawn)
+        if data.is_divided(weight):
+            drawn = data.draw(weight, method)
+        else:
+            method(drawn := torch.empty(weight.shape, dtype=weight.dtype, device=weight.device))
+            weight.quantize_(drawn)
         if self.preserve:
-            kept = _InitialValue(drawn.cpu())
+            kept = _InitialValue(drawn.to("cpu", copy=data.is_divided(weight)))
             vars(weight).update(get_high_precision_init_val=kept.get, clear_high_precision_init_val=kept.clear)
 
 

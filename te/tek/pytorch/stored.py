@@ -9,8 +9,10 @@ from torch.nn import Parameter
 from tek.pytorch import recompute
 from tek.pytorch.casting import Caster, Multiplies, Quantizers
 from tek.pytorch.mixed import Split, values
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.offload import mark_not_offload
 from tek.pytorch.tensor.base import QuantizedTensor
+from tek.pytorch.tensor.gathered import Gathered
 from tek.pytorch.tensor.packed import holds, packed, transposed
 
 
@@ -58,6 +60,22 @@ class _Stored:
         return self._dgrad.multiply(grad, copy, shape, k, *options)
 
 
+class _Late:
+    """Stands in for both, for a weight whose column copy FSDP2 gathers only for the backward pass."""
+
+    def __init__(self, caster: Any, dgrad: Multiplies, gathered: Gathered) -> None:
+        self._dgrad, self._gathered, self.restore = dgrad, gathered, caster.restore
+
+    def cast(self, x: Any, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
+        self._gathered.need("row")
+        mark_not_offload(*(copies := list(self._gathered.copies.values())))
+        return copies[: 1 + col]
+
+    def multiply(self, grad: Tensor, col_copy: Tensor, *options: Any) -> Tensor:
+        self._gathered.need("col")
+        return self._dgrad.multiply(grad, self._gathered.copies["col"], *options)
+
+
 def mark_trained(weight: QuantizedTensor) -> None:
     """Have a weight keep its column copy under `no_grad`, so that evaluating changes no later step."""
     weight._quantizer._trained = True
@@ -68,7 +86,7 @@ def follow_use(weight: Any) -> None:
 
     When it trains it gets the other back, as a model that loads it would.
     """
-    quantizer: Any = getattr(weight, "_quantizer", None)
+    quantizer: Any = None if getattr(weight, "_sharding", None) else getattr(weight, "_quantizer", None)
     if not (getattr(quantizer, "_primary", False) and quantizer.columnwise_usage and isinstance(weight, Parameter)):
         return
     trains = weight.requires_grad and (torch.is_grad_enabled() or bool(recompute.look_around()))
@@ -92,5 +110,10 @@ def for_weight(q: Quantizers, weight: QuantizedTensor, dtype: torch.dtype) -> Qu
     if not (primary and isinstance(caster, Caster | Split) and holds(weight, "row", caster.forms[0])):
         quantizes = any(getattr(caster, "forms", ()))
         return q._replace(weight=_Dequantizing(q.weight, weight.dtype if quantizes else dtype))
+    if isinstance(gathered := weight._sharding, Gathered):
+        gathered.check(MODES[local.autocast.key])
+        if holds(weight, "col", caster.forms[1]):
+            late = _Late(caster, q.dgrad, gathered)
+            return q._replace(weight=late, dgrad=late)
     stored = _Stored(caster, q.dgrad, weight)
     return q._replace(weight=stored, dgrad=stored if stored.lazy else q.dgrad)

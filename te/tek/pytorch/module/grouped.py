@@ -20,6 +20,7 @@ from tek.pytorch.experts.parameters import Parameters, StackedParameter
 from tek.pytorch.experts.sink import ForeignSink, GroupedSink
 from tek.pytorch.mode import local
 from tek.pytorch.module.weighted import Initializer, WeightedModule
+from tek.pytorch.parallel import data
 from tek.pytorch.stored import follow_use
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.tensor.grouped_tensor import GroupedTensor
@@ -39,7 +40,7 @@ class GroupedModule(WeightedModule):
     in_features: int
     out_features: int
     _method: Initializer
-    #: The first expert's quantizers, which are new whenever the state is bound anew, and those of all experts.
+    #: A binding of the state, and the quantizers of all experts under it.
     _resolved: tuple[Any, Any] = None, None
     #: Tests of whether the parameters are like those of recent calls, each with what is known of those.
     _known: tuple[tuple[Any, Parameters], ...] = ()
@@ -91,7 +92,7 @@ class GroupedModule(WeightedModule):
             super()._quantize_weights(names, keep_values)
         elif names and self._model_init and not (old := self.get_parameter("weight")).is_meta:
             self._awaits_weights = False
-            if not isinstance(old, GroupedTensor):
+            if not (isinstance(old, GroupedTensor) or data.is_divided(old)):
                 self._parameters["weight"] = parameters.quantized(old, self._model_init, self._state)
 
     def _fill_stacked(self, weight: Any) -> None:
@@ -172,10 +173,13 @@ class GroupedModule(WeightedModule):
         if not (key := local.autocast.key):
             if is_first_microbatch:
                 self._state.forget()  # the weights have changed, and there is no recipe to cache them under
+                vars(self).pop("_resolved", None)
             return quantizers.UNQUANTIZED
-        first, (known, resolved) = self._state.quantizers(key, device), self._resolved
-        if first is not known:
-            vars(self)["_resolved"] = first, (resolved := quantizers.resolve(self._state, key, device))
+        state, (bound, resolved) = self._state, self._resolved
+        state.quantizers(key, device)  # which binds it anew if the recipe or the device has changed
+        if bound is not state._bound:
+            resolved = quantizers.resolve(state, key, device)
+            vars(self)["_resolved"] = state._bound, resolved
         return resolved and resolved[capture.session.flag if capture.session else is_first_microbatch]
 
     def _grouped_sink(self, weights: Sequence[Tensor], is_first_microbatch: bool | None) -> GroupedSink | None:
@@ -216,7 +220,9 @@ class GroupedModule(WeightedModule):
             apart.divide(each, tensors, splits)
         else:
             layer = GroupedLayer(q, *facts, sink, buffers[1])
-            if x_dtype and (not weight_dtype or (p.quantized and is_first_microbatch is None)):
+            if x_dtype and (
+                not weight_dtype or ((p.quantized or data.MANAGED in vars(self)) and is_first_microbatch is None)
+            ):
                 layer.defer_weight_columns()
         return Call(layer, splits, buffers[0], scales, tensors)
 

@@ -9,6 +9,7 @@ import torch
 from tek.pytorch.module import checks
 from tek.pytorch.ops.basic import layer_norm, rmsnorm
 from tek.pytorch.ops.basic.norm import NormOp, checked_parameters, norm_of, reset_norm
+from tek.pytorch.parallel import data
 from tek.pytorch.parallel.tensor import mark
 
 __all__ = ["NORMALIZATIONS", "LayerNorm", "RMSNorm", "checked_parameters", "norm_of", "reset_norm"]
@@ -57,6 +58,7 @@ class _Normalization(NormOp):
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         """As in the other modules, parameters on the meta device stay there."""
         if not defer_init:
+            data.materialize(self)
             reset_norm(*self._parts(), self.zero_centered_gamma)
             self._mark_parallel()
 

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from tek.pytorch.module import checks
 from tek.pytorch.module.weighted import WeightedModule, initializer
 from tek.pytorch.onnx import functional
+from tek.pytorch.parallel.data import MANAGED
 from tek.pytorch.parallel.overlap import Overlap
 from tek.pytorch.parallel.tensor import mark, mark_divided, share_of
 from tek.pytorch.tensor.base import as_weight, plain
@@ -92,7 +93,7 @@ class Projection(WeightedModule):
         if len(names) == 1:
             return getattr(self, names[0])
         whole = torch.cat(parts := [getattr(self, name) for name in names])
-        if not (whole.requires_grad or torch.compiler.is_dynamo_compiling()):
+        if not torch.compiler.is_dynamo_compiling() and (not whole.requires_grad or MANAGED in self.__dict__):
             whole._joined_from = parts  # type: ignore[attr-defined]  # see `casting.parts_of`
         return whole
 

@@ -14,7 +14,7 @@ from tek.pytorch.export import assert_warmed_up
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
 from tek.pytorch.module.base import TransformerEngineBaseModule
-from tek.pytorch.parallel import tensor
+from tek.pytorch.parallel import data, tensor
 from tek.pytorch.parallel.overlap import Overlap
 from tek.pytorch.stored import mark_trained
 from tek.pytorch.tensor.base import FLOAT_TYPES, QuantizedTensor
@@ -79,8 +79,10 @@ class WeightedModule(TransformerEngineBaseModule):
     def _draw(self, method: Initializer, weight: Tensor) -> None:
         names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
         with self.get_rng_state_tracker().fork(*names) if self.get_rng_state_tracker else contextlib.nullcontext():
-            if isinstance(weight, QuantizedTensor) and self._model_init:
-                self._model_init.fill(weight, method)
+            if self._model_init and (isinstance(weight, QuantizedTensor) or data.is_divided(weight)):
+                self._model_init.fill(weight, method)  # type: ignore[arg-type]
+            elif data.is_divided(weight):
+                data.draw(weight, method)
             else:
                 method(weight)
 
@@ -90,12 +92,12 @@ class WeightedModule(TransformerEngineBaseModule):
         return {name: (index % self._num_gemms, weight) for index, name, weight in found if weight is not None}
 
     def _link_weights(self) -> None:
-        self._state.link_weights(self._weights().values())
+        self._state.link_weights((gemm, data.local(x)) for gemm, x in self._weights().values())
 
     def _to_keep_quantized(self) -> list[str]:
         """The weights that are quantized or wait to be. One that the user has replaced, to tie it, is neither."""
         weights = self._weights().items() if self._model_init else ()
-        return [name for name, (_, x) in weights if self._awaits_weights or isinstance(x, QuantizedTensor)]
+        return [name for name, (_, x) in weights if self._awaits_weights or isinstance(data.local(x), QuantizedTensor)]
 
     def _quantize_weights(self, names: Sequence[str], keep_values: bool) -> None:
         made, init = [], self._model_init
@@ -104,9 +106,9 @@ class WeightedModule(TransformerEngineBaseModule):
         for name, (gemm, old) in self._weights().items():
             if name in names and init and not old.is_meta:
                 self._awaits_weights = False
-                if not isinstance(old, QuantizedTensor) and old.dtype in FLOAT_TYPES:
+                if not isinstance(values := data.local(old), QuantizedTensor) and old.dtype in FLOAT_TYPES:
                     self._parameters[name] = new = init.parameter(self._state, gemm, old)
-                    made.append((new, old))
+                    made += [(data.local(new), values)] * (data.local(new) is not values)
         self._link_weights()
         for new, old in made if keep_values else ():
             new.quantize_(old.detach())
@@ -148,6 +150,8 @@ class WeightedModule(TransformerEngineBaseModule):
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialize the weights with `init_method`, the biases with zeros, and any norm to scale by one."""
+        if not defer_init:
+            data.materialize(self)
         if not (defer_init or getattr(self, self.weight_names[0]).is_meta):
             self._state.forget()
             if self._awaits_weights:
@@ -206,6 +210,8 @@ class WeightedModule(TransformerEngineBaseModule):
         key = local.autocast.key
         if key and not inp.is_meta:
             q = self._state.quantizers(key, inp.device, is_first_microbatch, gemm)
+            if is_first_microbatch is None and data.MANAGED in self.__dict__:
+                q = data.Resharding(*q)
         else:
             q = UNQUANTIZED
             if is_first_microbatch:

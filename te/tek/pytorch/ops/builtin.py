@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from tek.pytorch.device import resolve_device
 from tek.pytorch.module import checks
 from tek.pytorch.ops.op import BasicOperation, OperationContext
+from tek.pytorch.parallel import data
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 _HOOKS = ("op_forward", "op_backward", "fuser_forward", "fuser_backward", "pre_fuser_forward", "reset_recipe_state")
@@ -81,6 +82,7 @@ class WithParameters(Builtin):
         return getattr(self, name) if parameter is None else parameter
 
     def _materialize(self) -> None:
+        data.materialize(self)
         for name, parameter in self._parameters.items():
             if parameter is not None and parameter.is_meta and (device := resolve_device(None)).type != "meta":
                 with torch.inference_mode(False):

@@ -11,6 +11,7 @@ from tek.pytorch.constants import DType
 from tek.pytorch.device import dtype_name
 from tek.pytorch.optimizers.base import FusedOptimizer
 from tek.pytorch.optimizers.lists import local
+from tek.pytorch.parallel.data import divided_like, is_divided
 from tek.pytorch.tensor.base import QuantizedTensor
 from tek.pytorch.tensor.float8_tensor import Float8CurrentScalingQuantizer, Float8Tensor
 from tek_kernels.multi_tensor.reference import decode, encode
@@ -36,7 +37,8 @@ class AdamState(FusedOptimizer):
         return [name for name in self.name_to_dtype_map if name != MASTER or self.master_weights]
 
     def _has_remainder(self, param: Tensor) -> bool:
-        return self.store_param_remainders and param.dtype is torch.bfloat16 and not isinstance(param, QuantizedTensor)
+        quantized = isinstance(local(param), QuantizedTensor) or getattr(param, "quantizer", None) is not None
+        return self.store_param_remainders and param.dtype is torch.bfloat16 and not quantized
 
     def _dtype(self, param: Tensor, name: str) -> torch.dtype:
         if name not in self.name_to_dtype_map:
@@ -44,20 +46,15 @@ class AdamState(FusedOptimizer):
         return torch.int16 if name == MASTER and self._has_remainder(param) else self.name_to_dtype_map[name]
 
     def _allocate(self, param: Tensor, name: str, dtype: torch.dtype) -> None:
-        """Zeros, sharded as the parameter is."""
-        if local(param) is param:
-            state = torch.zeros(param.shape, dtype=dtype, device=param.device)
-        elif dtype in SCALED_TYPES:
-            raise NotImplementedError(f"{name} is {dtype} for a DTensor; accepted: torch.float32, torch.bfloat16")
-        else:
-            state = torch.zeros_like(param, dtype=dtype, memory_format=torch.contiguous_format)
+        """Zeros, sharded as the parameter is. Each shard has a scale of its own."""
+        state = torch.zeros(local(param).shape, dtype=dtype, device=param.device)
         if dtype in SCALED_TYPES:
             scale = self._scales.setdefault(param, {})[name] = state.new_ones(1, dtype=torch.float32)
-        if dtype is torch.uint8:
+        if dtype is torch.uint8 and not is_divided(param):
             quantizer = Float8CurrentScalingQuantizer(DType.kFloat8E4M3, param.device, columnwise=False)
             fields = {"data": state, "fp8_scale_inv": scale, "fp8_dtype": quantizer.dtype, "quantizer": quantizer}
             state = Float8Tensor(tuple(param.shape), torch.float32, **fields)
-        self.state[param][name] = state
+        self.state[param][name] = divided_like(param, state)
 
     def _initialize(self, param: Tensor, name: str, remainder: bool) -> None:
         remainder = remainder and name == MASTER
@@ -82,7 +79,7 @@ class AdamState(FusedOptimizer):
         self._dtype(param, state_name)
         state = self.state[param][state_name]
         if (scale := self._scales.get(param, {}).get(state_name)) is not None:
-            return decode(arrays_on(state.device), codes_of(state), scale)
+            return divided_like(param, decode(arrays_on(state.device), local(codes_of(state)), scale))
         return state if skip_unscale or state.dtype is torch.int16 else state.float()
 
     def _check(self, param: Tensor, name: str, value: Any, argument: str) -> None:

@@ -14,8 +14,10 @@ from tek.pytorch.optimizers.adam_state import MASTER, SCALED_TYPES, AdamState, c
 from tek.pytorch.optimizers.base import Unsupported, check_not_negative, evaluate
 from tek.pytorch.optimizers.lists import Call, local
 from tek.pytorch.optimizers.multi_tensor import adam_options
+from tek.pytorch.parallel.data import is_divided, write_shards
 from tek.pytorch.tensor.base import QuantizedTensor
 from tek.pytorch.tensor.float8_tensor import Float8Quantizer, Float8Tensor
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek_kernels.multi_tensor import ADAM
 
 _MOMENT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8)
@@ -26,7 +28,9 @@ _Scaling = dict[torch.device, dict[str, Tensor]]
 
 def _kind(param: Tensor, masters: bool) -> str:
     """How a parameter is written: as it is, as FP8 of this format by the kernel, or by its quantizer afterwards."""
-    if not isinstance(held := local(param), QuantizedTensor):
+    if isinstance(held := local(param), GroupedTensor) and held.quantizer and masters:
+        return _RECAST
+    if not isinstance(held, QuantizedTensor):
         return _PLAIN
     delayed = type(held) is Float8Tensor and type(held._quantizer) is Float8Quantizer
     if not (masters or delayed):
@@ -170,6 +174,18 @@ class FusedAdam(AdamState):
                 group["step"] = group.get("step", 0) + 1
         for call in calls:
             call.run()
-        for param in (param for _, kinds in work for param in kinds.get(_RECAST, ())):
-            local(param).quantize_(local(self.get_unscaled_state(param, MASTER)), noop_flag=skipped)
+        self._recast([(p, kind) for _, kinds in work for kind in kinds if kind != _PLAIN for p in kinds[kind]], skipped)
         return loss
+
+    def _recast(self, quantized: list[tuple[Any, str]], skipped: Tensor | None) -> None:
+        """Cast the masters of those that the kernel did not write. FSDP2's shards agree on amax in one collective."""
+        shards = []
+        for param, kind in quantized:
+            if is_divided(param) and getattr(local(param), "_sharding", None):
+                shards.append((param, self._master(param) if kind == _RECAST else None))
+            elif kind == _RECAST:
+                local(param).quantize_(self._master(param), noop_flag=skipped)
+        write_shards(shards, skipped)
+
+    def _master(self, param: Tensor) -> Tensor:
+        return local(self.get_unscaled_state(param, MASTER))

@@ -16,8 +16,10 @@ from tek.pytorch.cuda import driver
 from tek.pytorch.device import arch_of, current_index, dtype_name, raw_stream
 from tek.pytorch.optimizers.tables import table_on
 from tek.pytorch.packing import Pack
+from tek.pytorch.parallel.data import local as local
 from tek.pytorch.runner import Program
 from tek.pytorch.tensor.base import QuantizedTensor, plain
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek_kernels import choices
 from tek_kernels.compiler import compile_plan
 from tek_kernels.hardware import why_no_kernels
@@ -77,14 +79,9 @@ class _Launcher:
 _launcher = functools.lru_cache(maxsize=128)(_Launcher)
 
 
-def local(x: Any) -> Any:
-    """A DTensor's shard."""
-    return getattr(x, "_local_tensor", x)
-
-
 def _usable(x: Tensor, name: str) -> Tensor:
     """x itself where a kernel can use it, and otherwise a copy."""
-    if isinstance(x, QuantizedTensor):
+    if isinstance(x, QuantizedTensor | GroupedTensor):
         return x.dequantize(dtype=torch.float32)
     if plain(x, name).layout is not torch.strided:
         raise TypeError(f"{name} is {x.layout}; accepted: a dense tensor")
@@ -188,5 +185,5 @@ class Call:
                 results.append(dict(zip(program.results, outputs, strict=True)))
         for name, x, copy in self._copies:
             if name in self._launchers[0].updated:
-                (x.quantize_ if isinstance(x, QuantizedTensor) else x.detach().copy_)(copy)
+                (x.quantize_ if isinstance(x, QuantizedTensor | GroupedTensor) else x.detach().copy_)(copy)
         return results

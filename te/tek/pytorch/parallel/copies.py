@@ -23,7 +23,7 @@ def is_aligned(form: Form, side: str, rows: int) -> bool:
     return form is None or not rows % (form.block_rows if side == "row" else form.block or 1)
 
 
-def _pack(spec: QuantSpec, side: str, rows: int, cols: int) -> Pack:
+def pack_of(spec: QuantSpec, side: str, rows: int, cols: int) -> Pack:
     return copy_pack(spec, rows, cols) if side == "row" else copy_pack(spec, cols, rows)
 
 
@@ -42,27 +42,29 @@ def _arrays(spec: QuantSpec, pack: Pack, copies: Tensor) -> dict[str, Tensor]:
     return arrays
 
 
-def _extents(spec: QuantSpec, side: str, rows: int) -> dict[str, tuple[int, int]]:
+def extents(spec: QuantSpec, side: str, rows: int) -> dict[str, tuple[int, int]]:
     """The axis and the length that a shard's rows take in each array. The other arrays are the same in all shards."""
     axis = int(side == "col")
-    extents = {"data": (axis, rows // 2 if axis and spec.fmt == "e2m1" else rows)}
+    spans = {"data": (axis, rows // 2 if axis and spec.fmt == "e2m1" else rows)}
     if spec.scaling == "block":
-        extents["scale"] = axis if spec.square else 1 - axis, rows // (spec.block if axis else spec.block_rows)
+        spans["scale"] = axis if spec.square else 1 - axis, rows // (spec.block if axis else spec.block_rows)
     elif spec.block:
-        extents["scale"] = axis, rows // spec.block if axis else rows
-    return extents | ({"amax": (0, rows)} if spec.row_scaled and not axis else {})
+        spans["scale"] = axis, rows // spec.block if axis else rows
+    return spans | ({"amax": (0, rows)} if spec.row_scaled and not axis else {})
 
 
-def _repacked(spec: QuantSpec, side: str, source: Tensor, count: int, rows: int, cols: int, joins: bool) -> Tensor:
+def _repacked(
+    spec: QuantSpec, side: str, source: Tensor, count: int, rows: int, cols: int, joins: bool, out: Tensor | None = None
+) -> Tensor:
     """[1, bytes] from the `count` shards [count, bytes] of `rows` rows each if `joins`, and otherwise the reverse."""
-    packs = _pack(spec, side, rows, cols), _pack(spec, side, count * rows, cols)
+    packs = pack_of(spec, side, rows, cols), pack_of(spec, side, count * rows, cols)
     pack, length = (packs[1], count * rows) if joins else (packs[0], rows)
-    target = source.new_empty(1 if joins else count, pack.nbytes)
+    target = source.new_empty(1 if joins else count, pack.nbytes) if out is None else out[None]
     target[:, pack.offsets["scale"] * (padded(spec, length) == length) :].zero_()
-    old, new, extents = _arrays(spec, packs[not joins], source), _arrays(spec, pack, target), _extents(spec, side, rows)
-    for name in new.keys() - extents.keys():
+    old, new, spans = _arrays(spec, packs[not joins], source), _arrays(spec, pack, target), extents(spec, side, rows)
+    for name in new.keys() - spans.keys():
         new[name].copy_(old[name][:1])
-    for name, (axis, size) in extents.items():
+    for name, (axis, size) in spans.items():
         shards, whole = (old[name], new[name][0]) if joins else (new[name], old[name][0])
         if name == "data" and not (axis and size % 8):  # torch copies strided bytes one at a time
             shards, whole, size = shards.view(torch.int64), whole.view(torch.int64), size // 8 if axis else size
@@ -75,9 +77,9 @@ def _repacked(spec: QuantSpec, side: str, source: Tensor, count: int, rows: int,
     return target
 
 
-def joined(spec: QuantSpec, side: str, shards: Tensor, rows: int, cols: int) -> Tensor:
+def joined(spec: QuantSpec, side: str, shards: Tensor, rows: int, cols: int, out: Tensor | None = None) -> Tensor:
     """The whole matrix's copy, from shards [ranks, bytes] of `rows` rows each. They share any tensor-wide scale."""
-    return _repacked(spec, side, shards, len(shards), rows, cols, True)[0]
+    return _repacked(spec, side, shards, len(shards), rows, cols, True, out)[0]
 
 
 def divided(form: Form, row_copy: Tensor, count: int, rows: int, cols: int) -> Tensor:

@@ -22,6 +22,7 @@ from tek.pytorch.tensor.identity_tensor import IdentityQuantizer, IdentityTensor
 from tek.pytorch.tensor.mxfp8_tensor import MXFP8Quantizer, MXFP8Tensor, MXFP8TensorStorage
 from tek.pytorch.tensor.nvfp4_tensor import NVFP4Quantizer, NVFP4Tensor, NVFP4TensorStorage
 from tek.pytorch.tensor.quantizer import Quantizer
+from tek.pytorch.tensor.shards import Shard
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
 
 __all__ = [
@@ -52,4 +53,4 @@ __all__ = [
 ]
 
 # State dicts with quantized weights then load under `weights_only`. These only hold tensors and settings.
-torch.serialization.add_safe_globals([_rebuild, _rebuild_grouped, DType, *(globals()[name] for name in __all__)])
+torch.serialization.add_safe_globals([_rebuild, _rebuild_grouped, Shard, DType, *(globals()[name] for name in __all__)])

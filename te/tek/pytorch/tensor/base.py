@@ -15,6 +15,8 @@ from tek.pytorch.traced_tensor import Traceable
 
 aten = torch.ops.aten
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: With these, `fully_shard` divides a weight.
+_FSDP = (aten.split.Tensor, aten.new_zeros.default)
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -115,7 +117,7 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
             self.quantize_(value.detach())
             return
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        for name in (*self._field_names(), "_shape", "_source"):
+        for name in (*self._field_names(), "_shape", "_source", "_sharding"):
             setattr(self, name, getattr(value, name))
 
     def tolist(self) -> Any:
@@ -146,8 +148,39 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
         return self.dequantize(dtype=torch.float16)
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
-        """The dequantized values on the CPU, as in TE. `to("cpu")` moves the bytes instead."""
+        """The dequantized values on the CPU, as in TE. `to("cpu")` moves the bytes instead.
+
+        So does this for a shard, which is how `torch.distributed.checkpoint` fetches what it saves.
+        """
+        if hasattr(self._sharding, "pending"):
+            return self.to("cpu")
         return self.dequantize().cpu(memory_format=memory_format)
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, orig_size: Any, contiguous_orig_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        """What this shard sends in FSDP2's all-gather, and what `fsdp_post_all_gather` has to know."""
+        from tek.pytorch.tensor import gathered  # which imports this module
+
+        return gathered.send(self, mesh.get_group(mesh.ndim - 1))
+
+    def fsdp_post_all_gather(
+        self, all_gather_outputs: tuple[Tensor, ...], metadata: Any, param_dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        """The whole weight and the buffers that FSDP2 is to free; or nothing, once `out` has been filled again."""
+        from tek.pytorch.tensor import gathered
+
+        return gathered.receive(self, all_gather_outputs, metadata, param_dtype, out)
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        """What `torch.distributed.checkpoint` saves, and loads into by slices, which have to write through."""
+        from tek.pytorch.tensor import shards
+
+        if self._sharding or self.dim() != 2 or not (self._is_built_in() and self._quantizer):
+            return self
+        result = self.detach() if isinstance(self, torch.nn.Parameter) else self
+        result._sharding = shards.Shard()  # type: ignore[attr-defined]
+        return result
 
     def to_dtype(self, dtype: torch.dtype) -> Self:
         """The same bytes, reporting another type."""
@@ -203,6 +236,9 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
         if isinstance(first, QuantizedTensor) and func._schema.is_mutable:
             first._refuse_traced_write(func)
         if isinstance(first, QuantizedTensor) and (first._is_built_in() or _has_metadata(first)):
+            sharded = first._sharding or func in _FSDP or (func is aten.copy_.default and _is_shard(args[1]))
+            if sharded and (result := _shard_op(func, args, kwargs)) is not NotImplemented:
+                return result
             if func is aten.copy_.default and first._take_bytes(args[1]):
                 return first
             if func in (aten.detach.default, aten.alias.default):
@@ -214,6 +250,16 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
         return through_values(QuantizedTensor, func, args, kwargs)
+
+
+def _is_shard(x: Any) -> bool:
+    return getattr(x, "_sharding", None) is not None
+
+
+def _shard_op(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    from tek.pytorch.tensor import shards  # which imports this module
+
+    return shards.dispatch(func, args, kwargs)
 
 
 def _has_metadata(x: QuantizedTensor) -> bool:

@@ -115,6 +115,17 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
         vars(result).update(copy.deepcopy(self._attributes(), memo))
         return result
 
+    def _some(self, span: slice) -> Any:
+        """Consecutive quantized members, as a view. A checkpoint that was saved in shards loads through such."""
+        start, stop, step = span.indices(count := self.num_tensors)
+        if self.quantizer is None or self.dim() != 3 or step != 1 or start >= stop:
+            return None
+        fields = {name: None if name.endswith("offsets") else x for name, x in self._fields().items()}
+        fields |= {name: x.view(count, -1)[start:stop].view(-1) for name, x in fields.items() if isinstance(x, Tensor)}
+        fields |= {"num_tensors": stop - start, "shapes": self._shapes()[start:stop]}
+        shape, quantizers = ((stop - start) * self.shape[1], self.shape[2]), self._quantizers and self._quantizers[span]
+        return _rebuild_grouped(shape, self.dtype, False, fields, {}, quantizers)
+
     def _take_bytes(self, source: Any) -> bool:
         """Copy members of the same format exactly, as loading a checkpoint must."""
         if not (isinstance(source, GroupedTensor) and self.quantizer and source.quantizer and not self._packed):
@@ -137,6 +148,12 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
                 return first
             if func in (aten.detach.default, aten.alias.default):
                 return first.copy()
+            if (
+                func is aten.slice.Tensor
+                and args[1:2] == (0,)
+                and (some := first._some(slice(*(*args[2:], None, None)[:3]))) is not None
+            ):
+                return some
             if (
                 func in (aten.clone.default, aten._to_copy.default)
                 and (kwargs.get("dtype") or first.dtype).is_floating_point

@@ -61,6 +61,9 @@ def _filled(arrays: dict[str, Tensor], pack: Pack) -> Tensor:
 
 def packed(storage: QuantizedTensorStorage, side: str, spec: QuantSpec) -> Tensor:
     """A storage's `side` copy, in the layout of `spec`. After `_compact`, and unless it needs padding, it is a view."""
+    if (gathered := getattr(storage._sharding, "copies", None)) and storage._sharding.spec.swizzled == spec.swizzled:
+        storage._sharding.need(side)
+        return gathered[side]
     own, shape = storage._spec(), storage.shape
     sizes = math.prod(shape[:-1]), shape[-1]
     pack = copy_pack(spec, *(sizes if side == "row" else sizes[::-1]))

@@ -48,6 +48,7 @@ class Quantizer:
     # A delayed-scaling weight's `scale` and `amax` are its module's: views of `_record`, which they keep alive.
     _follows_module = False
     _record: Any = None
+    _given_amax: Tensor | None = None  # that of a whole weight, while a shard of it is cast
 
     def __init__(self, *, rowwise: bool, columnwise: bool) -> None:
         self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
@@ -150,7 +151,8 @@ class Quantizer:
         if not tensor.dim():
             raise ValueError("tensor has shape (); accepted: at least one dimension")
         options, x = self._options(), tensor.detach().reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-        padded, spec = run(QUANTIZE, options, x=x, **self._state(options, x)), options.spec
+        state = self._state(options, x) if self._given_amax is None else {"amax": self._given_amax}
+        padded, spec = run(QUANTIZE, options, x=x, **state), options.spec
         arrays: dict[str, dict[str, Tensor]] = {side: {} for side in options.sides}
         for side, cropped in arrays.items():
             for name, (shape, _) in public_arrays(spec, tensor.shape, side).items():
@@ -186,6 +188,9 @@ class Quantizer:
         if src.shape != dst.shape:
             raise ValueError(f"src has shape {tuple(src.shape)}; accepted: that of dst, {tuple(dst.shape)}")
         self._check_format("dst", dst)
+        if dst._sharding:
+            dst._sharding.write(dst, src, noop_flag)
+            return dst
         if (whole := dst._whole()) is not dst:
             self.update_quantized(src.reshape(whole.shape), whole, noop_flag=noop_flag)
             dst._quantizer = whole._quantizer

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from tek.pytorch.parallel import comm
 from tek.pytorch.tensor.base import QuantizedTensor
+from tek.pytorch.tensor.masters import Slice, write_slices
 from tek.pytorch.tensor.quantizer import Quantizer
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
 
@@ -51,21 +52,28 @@ def quantize_master_weights(
     """Write each master into its weight, from that offset in the flattened weight. None leaves a weight as it is.
 
     Masters are rounded to the weight's type first, so training equals that with weights of this type.
+
+    If `group` has several ranks, each has its own slices and writes only their bytes, which the caller then gathers.
+    Every rank gets all the scales. With `fsdp_shard_model_weights`, the bytes go there.
     """
-    if dist.is_available() and dist.is_initialized() and (ranks := dist.get_world_size(group)) > 1:
-        raise NotImplementedError(f"group has {ranks} ranks, and tek shards no master weight; accepted: 1")
-    if fsdp_shard_model_weights is not None:
-        raise NotImplementedError("fsdp_shard_model_weights is given, and tek shards no weight; accepted: None")
-    if len(counts := {len(model_weights), len(master_weights), len(start_offsets)}) > 1:
-        raise ValueError(f"model_weights, master_weights and start_offsets have lengths {counts}; accepted: one length")
+    targets: Sequence[Any] = (
+        [None] * len(model_weights) if fsdp_shard_model_weights is None else fsdp_shard_model_weights
+    )
+    if len(counts := {len(model_weights), len(master_weights), len(start_offsets), len(targets)}) > 1:
+        raise ValueError(f"the lists of weights and offsets have lengths {counts}; accepted: one length")
     every = zip(model_weights, master_weights, start_offsets, strict=True)
     given = [(weight, master, start or 0) for weight, master, start in every if master is not None]
-    for weight, master, start in given:
+    for weight in model_weights:
         _require_quantized("a model weight", weight)
+    for weight, master, start in given:
         if not 0 <= start <= weight.numel() - master.numel():
             raise ValueError(
                 f"a master weight has {master.numel()} elements from offset {start}; accepted: up to {weight.numel()}"
             )
+    if comm.size(group) > 1 or fsdp_shard_model_weights is not None:
+        starts = [start or 0 for start in start_offsets]
+        write_slices(list(map(Slice, model_weights, master_weights, starts, targets)), group)
+        return
     for weight, master, start in given:
         values = master.to(weight.dtype)
         if master.numel() < weight.numel():

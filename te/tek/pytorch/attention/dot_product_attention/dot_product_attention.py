@@ -32,6 +32,7 @@ from tek.pytorch.mode import MODES, local, run_while_tracing
 from tek.pytorch.module import checks
 from tek.pytorch.module.boundary import quantize_output, with_quantized_output
 from tek.pytorch.onnx.attention import attend
+from tek.pytorch.parallel import data
 from tek.pytorch.parallel.tensor import SharedByCopies
 from tek.pytorch.traced import UNTRACED, Result, compilable
 from tek.pytorch.watch import watch
@@ -116,6 +117,7 @@ class DotProductAttention(HeadsModule):
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
         if self.softmax_offset is not None and not defer_init:
+            data.materialize(self)
             self.softmax_offset.zero_()
 
     def extra_repr(self) -> str:
@@ -192,7 +194,7 @@ class DotProductAttention(HeadsModule):
         if q is None:
             return UNTRACED
         if given.get("fp8_output") and (key := local.autocast.key) and _wants_fp8(key):
-            plainly = given | {"fp8_output": False}
+            plainly: dict[str, Any] = given | {"fp8_output": False}
             return lambda: with_quantized_output(DotProductAttention.forward(self, **plainly), self, key)
         shape = *q.shape[: -2 if packed is None else -3], heads * self.hidden_size_per_attention_head_v
         out = Result(shape, checks.autocast_type(q) or q.dtype, saved=True)

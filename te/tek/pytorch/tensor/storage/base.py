@@ -76,6 +76,7 @@ class QuantizedTensorStorage:
     _quantizer: Any = None
     _fake_dtype: torch.dtype | None = None
     _shape: Shape | None = None  # when the bytes do not tell it: NVFP4 with odd or several leading dimensions
+    _sharding: Any = None  # a `shards.Shard` or a `gathered.Gathered`, under FSDP2
     _source: Any = None  # a weak reference to what this is a view of
 
     def _spec(self) -> QuantSpec:
@@ -104,6 +105,8 @@ class QuantizedTensorStorage:
 
     def _arrays(self, side: str) -> dict[str, Tensor]:
         """A copy's arrays, with every one-byte type as uint8."""
+        if self._sharding:
+            self._sharding.need(side)
         arrays = {name: getattr(self, attribute) for name, attribute in self._COPIES[side].items()}
         raw = {name: x for name, x in arrays.items() if x.element_size() == 1 and x.dtype is not torch.uint8}
         return arrays | {name: x.view(torch.uint8) for name, x in raw.items()}
