@@ -12,6 +12,9 @@ from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
 _OP = "gated delta rule"
 #: Each chunk has this many vectors of one number for each token. `tiles.py` names them.
 VECTORS = 8
+#: Narrower tiles are swizzled otherwise in shared memory. Where two products read one address with different swizzles,
+#: ptxas 12.8 builds Hopper's second descriptor from the wrong register, which faults or gives wrong values.
+_LEAST_KEYS = 64
 
 
 class Problem(NamedTuple):
@@ -73,7 +76,7 @@ class _Planner:
     def __init__(self, options: GatedDelta, inputs: Mapping[str, Array], arch: int, backward: bool) -> None:
         batch, side, self.state = problem_of(options, inputs, backward)
         (*_, value_size, key_size), dtype = self.state.shape, inputs["q"].dtype
-        keys = max(1 << (key_size - 1).bit_length(), 32)
+        keys = max(1 << (key_size - 1).bit_length(), _LEAST_KEYS)
         self.tiles = chunk, block, *_ = tiles_for(keys, dtype, arch)
         blocks = cdiv(value_size, block)
         self.build = Build(arch, key_size, value_size, keys, block, blocks, chunk, options.normalize)

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     sizes: tuple[int, int] = (64, 64)
     options: dict[str, Any] = {}
     bias: str = ""  # its dimensions, such as "1hqk"; or "alibi", or "mask"
+    gap: int = 0  # after each packed sequence, besides what makes its room a multiple of 8
     spare: int = 0  # tokens after the last packed sequence
     fp8: bool = False
     dtype: str = "bfloat16"
@@ -58,7 +59,7 @@ CASES = {
     "thd-cross": Case("thd", "padding", _RAGGED, (9, 4, 0, 30, 40)),
     "thd-bottom-right": Case("thd", "padding_causal_bottom_right", _RAGGED, (50, 4, 0, 30, 21)),
     "thd-fp8-sink": Case(**_PACKED, queries=_RAGGED, options=_SINK, fp8=True),
-    "a-rank-has-only-padding": Case(**_PACKED, queries=(1,), spare=24),
+    "a-rank-has-only-padding": Case(**_PACKED, queries=(8,), gap=56),
     "no-tokens": Case(**_PACKED, queries=(0,)),
 }
 QUICK = ("window-sink", "padded", "bias", "thd-bottom-right", "thd-fp8-sink", "a-rank-has-only-padding")
@@ -103,7 +104,8 @@ class Trial:
         self.case, self.device, generator = case, device, torch.Generator().manual_seed(0)
         lengths, batch = (case.queries, case.keys or case.queries), len(case.queries)
         packed, axis = case.layout == "thd", int(case.layout == "bshd")
-        self.rooms = [[-(-n // 8) * 8 for n in side] + [case.spare] if packed else [max(side)] for side in lengths]
+        rooms = [[-(-n // 8) * 8 + case.gap for n in side] + [case.spare] for side in lengths]
+        self.rooms = rooms if packed else [[max(side)] for side in lengths]
         tokens = [[batch if x == "b" else sum(rooms) for x in case.layout[:-2]] for rooms in self.rooms]
         (heads, groups), (key, value) = case.heads, case.sizes
         shapes = {"q": (*tokens[0], heads, key), "k": (*tokens[1], groups, key), "v": (*tokens[1], groups, value)}

@@ -6,6 +6,7 @@ import pytest
 from tek_kernels import host
 from tek_kernels.gated_delta import GATED_DELTA, GATED_DELTA_BACKWARD
 from tek_kernels.hardware import ARCHITECTURES
+from tek_validation.gpus import find_driver
 from tek_validation.parity.catalogue import case
 from tek_validation.parity.compare import expect_identical
 from tek_validation.parity.gated_delta import CASES, UPSTREAM, Case, both_ways, expect_near, model
@@ -14,6 +15,7 @@ from tek_validation.suites.test_compile import expect_builds
 pytestmark = pytest.mark.full
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
 PACKED = CASES["thd-32"]
+NEEDED_MIB = 39_000
 
 
 @pytest.mark.claim("te-2.19", 3351, untested="cuDNN: these are tek's own kernels")
@@ -55,10 +57,14 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     The values are wide, so that only they and the scratch arrays of their shape need that much memory.
     """
     frontend.require_gpu()
+    if (memory := find_driver().gpus[0].memory_mib) < NEEDED_MIB:
+        pytest.skip(f"needs a GPU with {NEEDED_MIB} MiB, and this one has {memory}")
     problem = Case("bshd", (128,) * 13, (32, 512), states=False)
     inputs, index = problem.inputs(), np.arange(2**31 // (128 * 2 * 512) + 26, dtype=np.int32) % 13
+    del inputs["dout"]
     try:
         given = {name: frontend.put(x)[frontend.put(index)] for name, x in inputs.items()}
+        given["dout"], inputs["dout"] = given["v"], inputs["v"]
 
         def launch(op, options, **arrays):
             return {name: frontend.get(x[-13:]) for name, x in frontend.launch(op, options, **arrays).items()}

@@ -68,7 +68,8 @@ def context_of(cp_group: Any, cp_comm_type: Any, strategy: Any) -> Context:
         if scheme == "a2a+p2p" and len(groups) == 2:
             return Context(scheme, groups[0], groups[1], balanced)
         if scheme != "a2a+p2p" and len(groups) == 1:
-            return Context(scheme, *((groups[0], None) if scheme == "a2a" else (None, groups[0])), balanced)
+            heads, keys = (groups[0], None) if scheme == "a2a" else (None, groups[0])
+            return Context(scheme, heads, keys, balanced)
         if all(group.size() == 1 for group in groups):
             return Context(scheme, None, None, balanced)
     accepted = "[the a2a group, the p2p group]" if scheme == "a2a+p2p" else "a process group that this rank is in"

@@ -17,10 +17,10 @@ ALIBI = ex.SCORE - ex.tensor("alibi") * ex.apply("abs", ex.ROW - ex.COLUMN + ex.
 
 
 class Span(NamedTuple):
-    """Chunk `number` of `count`, which has `size` tokens from `start` on in the array that holds it."""
+    """Chunk `number` of `chunks`, which has `size` tokens from `start` on in the array that holds it."""
 
     number: int
-    count: int
+    chunks: int
     start: int
     size: int
 
@@ -74,7 +74,7 @@ class Planner(NamedTuple):
                     yield pair
 
     def _dense(self, q: Span, k: Span) -> Pair | None:
-        shift = (k.size * k.count - q.size * q.count) * self.bottom_right
+        shift = (k.size * k.chunks - q.size * q.chunks) * self.bottom_right
         band = band_of(q.size, k.size, q.number * q.size - k.number * k.size + shift, self.window)
         return band and _pair(q, k, *band, {})
 
@@ -83,16 +83,16 @@ class Planner(NamedTuple):
         left, right = self.window
         if self.alibi or not (self.aligned or left == right == -1):
             return None
-        if left == right == -1 or (q.count == k.count and k.number < q.number and left < 0):
+        if left == right == -1 or (q.chunks == k.chunks and k.number < q.number and left < 0):
             return (-1, -1), False
-        if q.count == k.count:
+        if q.chunks == k.chunks:
             return (self.window, False) if q.number == k.number else None
         return (self.window, True) if right == 0 else None
 
     def _ragged(self, q: Span, k: Span, queries: Whole, keys: Whole) -> Pair | None:
-        if self.aligned and self.window[1] == 0 and q.count == k.count and k.number > q.number:
+        if self.aligned and self.window[1] == 0 and q.chunks == k.chunks and k.number > q.number:
             return None
-        rows, columns = queries.chunk(q.number, q.count), keys.chunk(k.number, k.count)
+        rows, columns = queries.chunk(q.number, q.chunks), keys.chunk(k.number, k.chunks)
         packing = self.packing and (self.packing[0], min(self.packing[1], q.size), min(self.packing[2], k.size))
         whole = slice(0, q.size), slice(0, k.size)
         if (corner := self._corner(q, k)) is None:

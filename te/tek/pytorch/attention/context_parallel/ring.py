@@ -104,8 +104,8 @@ class _Attention(torch.autograd.Function):
         if "sink" in given:
             lse.copy_(given["sink"])
         for step, visiting in enumerate(ring.visits(kv)):
-            for pair, plan, layers, inputs in ring.calls(step, q, visiting, given):
-                result = plan.forward(*layers, inputs)
+            for pair, plan, (queries, keys, values), inputs in ring.calls(step, q, visiting, given):
+                result = plan.forward(queries, keys, values, inputs)
                 sums = _by_token(result.lse)
                 sums = sums if pair.real is None else torch.where(pair.real[..., None], sums, -torch.inf)
                 _merge(out[pair.rows], lse[pair.rows], result.out, sums)
