@@ -4,8 +4,8 @@ Three ops, with options `Layout`, make a `row_id_map` and the boolean `used` [R]
 
 - `MASK_MAP` takes `routing` [T, E], nonzero where a token goes to an expert. Its map is in the *mask* form, int32
   [T, 2E + 1]: a token's rows from the last expert to the first, then from column E those experts, and in the last
-  column how many there are. The other entries are -1. It also gives the int32 `counts` [E] of tokens, and
-  `pad_offsets` [E], which added to an expert's rows start it at a multiple of `align`. The map holds the rows without.
+  column how many there are. The other entries are -1. If `counted`, it gives the int32 `counts` [E] of tokens,
+  and `pad_offsets` [E], which added to an expert's rows in the map start it at a multiple of `align`.
 - `INDEX_MAP` takes `routing` [T, k] of experts' numbers. One outside 0 to `MAX_INDEX` - 1 is dropped. Its map is in the
   *index* form, int32 [k, T], of rows or -1.
 - `CHUNK_MAP` takes `sizes` [C] and `order` [C], and moves chunk order[j] of R rows to place j. Its map is in the index

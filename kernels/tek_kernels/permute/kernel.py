@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from tek_kernels.pieces.numbers import narrow, widen
+from tek_kernels.pieces.overlap import wait_for_earlier
+from tek_kernels.pieces.tile import prefetch_tile
 
 
 @triton.jit
@@ -40,12 +42,12 @@ def _zero_unused(
     used: tl.tensor,
     out: tl.tensor,
     out_probs: tl.tensor,
+    first: tl.tensor,
     capacity: tl.tensor,
     cols: tl.tensor,
     IDLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * IDLE
     each = tl.arange(0, IDLE)
     idle = tl.load(used + first + each, mask=first + each < capacity, other=1) == 0
     if out_probs is not None:
@@ -82,19 +84,26 @@ def permute_kernel(
     UNROLL: tl.constexpr,
     SLOTS: tl.constexpr,
     IDLE: tl.constexpr,
+    AHEAD: tl.constexpr,
+    LOAD: tl.constexpr,
+    STORE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """out[row] = x[token]·weight and dweight = x[token]·rows[row], for each route. The first programs zero the rest."""
-    work = tl.program_id(0) - tl.cdiv(capacity, IDLE)
-    if work < 0:
-        _zero_unused(used, out, out_probs, capacity, cols, IDLE, BLOCK)
+    """out[row] = x[token]·weight and dweight = x[token]·rows[row], for each route. The last programs zero the rest."""
+    work = tl.program_id(0)
+    if ARCH >= 90:  # memory would be idle while the map is made
+        for ahead in tl.static_range(AHEAD):
+            prefetch_tile(x, work + ahead * 1792, parts, tokens, cols, 1, BLOCK)
+    wait_for_earlier(ARCH)
+    if work >= tokens * parts:
+        _zero_unused(used, out, out_probs, (work - tokens * parts).to(tl.int64) * IDLE, capacity, cols, IDLE, BLOCK)
         return
     token, part = (work // parts).to(tl.int64), work % parts
     routes, sizes = _routes(row_id_map, token, slots, MASK), (tokens, slots, capacity)
     dots, each = tl.zeros((SLOTS,), tl.float32), tl.arange(0, SLOTS)
     while part < tl.maximum(tl.cdiv(cols, BLOCK), 1):
         col, first = part * BLOCK + tl.arange(0, BLOCK), routes * 0
-        values = tl.load(x + token * cols + col, mask=col < cols, other=0)
+        values = tl.load(x + token * cols + col, mask=col < cols, other=0, eviction_policy=LOAD)
         while first < routes:
             for step in tl.static_range(UNROLL):
                 row, column, live = _route(row_id_map, pad_offsets, token, first + step, routes, sizes, MASK)
@@ -105,7 +114,7 @@ def permute_kernel(
                 if rows is not None:
                     other = widen(tl.load(rows + row * cols + col, mask=inside, other=0.0), ARCH)
                     dots += tl.where(live & (each == column), tl.sum(widen(values, ARCH) * other), 0.0)
-                tl.store(out + row * cols + col, result, mask=inside)
+                tl.store(out + row * cols + col, result, mask=inside, eviction_policy=STORE)
                 if probs is not None:
                     carries = live & (part == 0)
                     tl.store(out_probs + row, tl.load(probs + token * slots + column, mask=carries), mask=carries)

@@ -9,19 +9,21 @@ import triton.language as tl
 
 from tek_kernels.permute import options
 from tek_kernels.pieces.numbers import widen
+from tek_kernels.pieces.overlap import admit_next, wait_for_earlier
 
 _MAX_INDEX = tl.constexpr(options.MAX_INDEX)
-_CLEARED = tl.constexpr(1024)
+_FILLED = tl.constexpr(1024)
 
 
 @triton.jit
-def _clear(used: tl.tensor, capacity: tl.tensor) -> None:
-    """The second launch marks the rows that it hands out."""
-    first = tl.program_id(0).to(tl.int64) * _CLEARED
-    while first < capacity:
-        row = first + tl.arange(0, _CLEARED)
-        tl.store(used + row, 0, mask=row < capacity)
-        first += tl.num_programs(0) * _CLEARED
+def _fill(target: tl.tensor, count: tl.tensor, value: tl.constexpr) -> None:
+    """All programs together, in whole vectors but for the end. The second launch then writes only what is routed."""
+    first = tl.program_id(0).to(tl.int64) * _FILLED
+    while first + _FILLED <= count:
+        tl.store(target + tl.multiple_of(first, _FILLED) + tl.arange(0, _FILLED), value)
+        first += tl.num_programs(0) * _FILLED
+    if first < count:
+        tl.store(target + first + tl.arange(0, _FILLED), value, mask=first + tl.arange(0, _FILLED) < count)
 
 
 @triton.jit
@@ -39,6 +41,7 @@ def count_mask_kernel(
     routing: tl.tensor,
     partial: tl.tensor,
     used: tl.tensor,
+    row_id_map: tl.tensor,
     tokens: tl.int32,
     experts: tl.int32,
     capacity: tl.int32,
@@ -47,13 +50,15 @@ def count_mask_kernel(
     WIDTH: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    admit_next(ARCH)
     block, expert = tl.program_id(0), tl.arange(0, WIDTH)
     sums, first = tl.zeros((TILE, WIDTH), tl.int32), block * span
     while first < (block + 1) * span:
         sums += _routed(routing, first + tl.arange(0, TILE)[:, None], expert[None, :], tokens, experts, ARCH)
         first += TILE
     tl.store(partial + block * WIDTH + expert, tl.sum(sums, 0))
-    _clear(used, capacity)
+    _fill(used, capacity, 0)
+    _fill(row_id_map, tl.cast(tokens, tl.int64) * (2 * experts + 1), -1)
 
 
 @triton.jit
@@ -88,25 +93,27 @@ def place_mask_kernel(
     BLOCKS: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    admit_next(ARCH)
+    wait_for_earlier(ARCH)
     block, each = tl.program_id(0), tl.arange(0, WIDTH)
     totals, earlier = _totals(partial, BLOCKS, WIDTH)
-    padding = (align - totals % align) % align
-    starts, offsets = tl.cumsum(totals, 0) - totals + earlier, tl.cumsum(padding, 0) - padding
-    tl.store(counts + each, totals, mask=(each < experts) & (block == 0))
-    tl.store(pad_offsets + each, offsets, mask=(each < experts) & (block == 0))
+    starts = tl.cumsum(totals, 0) - totals + earlier
+    if counts is not None:
+        padding = (align - totals % align) % align
+        offsets = tl.cumsum(padding, 0) - padding
+        tl.store(counts + each, totals, mask=(each < experts) & (block == 0))
+        tl.store(pad_offsets + each, offsets, mask=(each < experts) & (block == 0))
     expert, first = each[None, :], block * span
     while first < (block + 1) * span:
         token = first + tl.arange(0, TILE)[:, None]
         ones = _routed(routing, token, expert, tokens, experts, ARCH)
         row, routes = starts[None, :] + tl.cumsum(ones, 0) - ones, tl.sum(ones, 1, keep_dims=True)
-        # Each expert writes one slot: those routed to take the first, and the others mark the rest as empty.
-        before = tl.cumsum(ones, 1)
-        slot = routes - before + tl.where(ones != 0, 0, expert)
-        own, inside = row_id_map + token.to(tl.int64) * (2 * experts + 1), (token < tokens) & (expert < experts)
-        tl.store(own + slot, tl.where(ones != 0, row, -1), mask=inside)
-        tl.store(own + experts + slot, tl.where(ones != 0, expert, -1), mask=inside)
+        own, slot = row_id_map + token.to(tl.int64) * (2 * experts + 1), routes - tl.cumsum(ones, 1)
+        tl.store(own + slot, row, mask=ones != 0)
+        tl.store(own + slot + experts, expert, mask=ones != 0)
         tl.store(own + 2 * experts, routes, mask=token < tokens)
-        row += offsets[None, :]
+        if counts is not None:
+            row += offsets[None, :]
         tl.store(used + row, 1, mask=(ones != 0) & (row >= 0) & (row < capacity))
         starts += tl.sum(ones, 0)
         first += TILE
@@ -130,8 +137,10 @@ def count_index_kernel(
     span: tl.int32,
     TILE: tl.constexpr,
     BINS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """`partial` is [bins of experts, programs, BINS], and a program fills it only up to its `highest` expert."""
+    admit_next(ARCH)
     block, low, top = tl.program_id(0), 0, 0
     while low <= top:
         sums, first = tl.zeros((TILE, BINS), tl.int32), block * span
@@ -143,7 +152,7 @@ def count_index_kernel(
         tl.store(partial + low * tl.num_programs(0) + block * BINS + tl.arange(0, BINS), tl.sum(sums, 0))
         low += BINS
     tl.store(highest + block, top)
-    _clear(used, capacity)
+    _fill(used, capacity, 0)
 
 
 @triton.jit
@@ -160,7 +169,10 @@ def place_index_kernel(
     TILE: tl.constexpr,
     BINS: tl.constexpr,
     BLOCKS: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
+    admit_next(ARCH)
+    wait_for_earlier(ARCH)
     block, blocks, bins = tl.program_id(0), tl.arange(0, BLOCKS)[:, None], tl.arange(0, BINS)[None, :]
     tops = tl.load(highest + blocks, mask=blocks < tl.num_programs(0), other=-1)
     top, low, done = tl.max(tops), 0, 0

@@ -13,6 +13,7 @@ MAX_INDEX = 16384
 class Layout:
     rows: int
     align: int = 1
+    counted: bool = True  # whether a mask's map comes with `counts` and `pad_offsets`, which `align` needs
 
     label = "map"
 
@@ -21,6 +22,8 @@ class Layout:
             raise ValueError(f"num_out_tokens is {self.rows}; accepted: 0 to {MAX_DIM}")
         if not 1 <= self.align <= 2**16:
             raise ValueError(f"align_size is {self.align}; accepted: 1 to {2**16}")
+        if self.align > 1 and not self.counted:
+            raise ValueError(f"align is {self.align}; accepted without counted: 1")
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,13 @@ from tek_kernels.router.plan import INTEGERS, NUMBERS, checked, power_of_two
 _MAPS, _MOVES = "tek_kernels.permute.maps:", "tek_kernels.permute.kernel:"
 #: Every program of a map's second launch reads all programs' counts: how many programs, and counts at a time.
 _BLOCKS, _COUNTS = 128, 8192
-#: The elements of a map's tile and its warps, and the experts that an index map counts at a time.
-_MAP_TILE, _MAP_WARPS, _BINS = 4096, 16, 32
+#: The elements of a map's tile, and its warps.
+MAP_TILES = {"mask": (2048, 8), "index": (8192, 8), "chunk": (4096, 8)}
+#: The experts that an index map counts at a time.
+_BINS = 32
+KNOBS = {"AHEAD": 1, "LOAD": "evict_first", "STORE": ""}
 #: A move's bytes of a row at a time, its warps, and how many of a token's routes it follows at once.
-TILES = {"permute": (4096, 4, 4), "unpermute": (4096, 4, 4)}
+TILES = {"permute": (4096, 4, 2), "unpermute": (4096, 4, 2)}
 #: The rows that one program looks at, to zero those not used.
 _IDLE_ROWS = 64
 
@@ -25,11 +28,12 @@ def _check_count(op: str, name: str, count: int, what: str, most: int, least: in
         raise ValueError(f"{op}: {name} has {count} {what}; accepted: {least} to {most}")
 
 
-def _counting(kernel: str, writes: tuple[str, ...], items: int, tile: int, arch: int, **sizes: int) -> Launch:
+def _counting(form: str, writes: tuple[str, ...], items: int, tile: int, arch: int, **sizes: int) -> Launch:
     """The first launch of a map. Each program takes a `span` of whole tiles."""
     span = round_up(cdiv(max(items, 1), _BLOCKS if arch else 4), tile)
     grid = cdiv(max(items, 1), span)
-    return Launch(_MAPS + kernel, grid, _MAP_WARPS, ("routing",), (), writes, sizes | {"span": span}, {"TILE": tile})
+    kernel, constants = f"{_MAPS}count_{form}_kernel", {"TILE": tile, "ARCH": arch}
+    return Launch(kernel, grid, MAP_TILES[form][1], ("routing",), (), writes, sizes | {"span": span}, constants)
 
 
 def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Plan:
@@ -40,21 +44,21 @@ def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Pl
     _check_count("mask_map", "routing", tokens, "tokens", MAX_DIM // 2, 0)
     width, each = power_of_two(experts), Array((experts,), "int32")
     outputs = {"row_id_map": Array((tokens, 2 * experts + 1), "int32"), "used": Array((options.rows,), "bool")}
-    outputs |= {"counts": each, "pad_offsets": each}
-    tile = min(max(_MAP_TILE // width, 1), 64 if width >= 32 else 128)
+    counts = {"counts": each, "pad_offsets": each} if options.counted else {}
+    tile = min(max(MAP_TILES["mask"][0] // width, 1), 128)
     sizes = {"tokens": tokens, "experts": experts, "capacity": options.rows}
-    count = _counting("count_mask_kernel", ("partial", "used"), tokens, tile, arch, **sizes)
-    count = replace(count, constants={"TILE": tile, "WIDTH": width, "ARCH": arch})
+    count = _counting("mask", ("partial", "used", "row_id_map"), tokens, tile, arch, **sizes)
+    count = replace(count, constants={**count.constants, "WIDTH": width})
     place = replace(
         count,
         kernel=_MAPS + "place_mask_kernel",
         reads=("routing", "partial"),
-        updates=("used",),
-        writes=("row_id_map", "counts", "pad_offsets"),
+        updates=("used", "row_id_map"),
+        writes=tuple(counts),
         sizes={**count.sizes, "align": options.align},
         constants={**count.constants, "BLOCKS": min(max(_COUNTS // width, 1), _BLOCKS)},
     )
-    return Plan(inputs, outputs, (count, place), {"partial": Array((count.grid, width), "int32")})
+    return Plan(inputs, outputs | counts, (count, place), {"partial": Array((count.grid, width), "int32")})
 
 
 def plan_index_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Plan:
@@ -64,9 +68,9 @@ def plan_index_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> P
     _check_count("index_map", "routing", topk, "routes for a token", MAX_EXPERTS)
     _check_count("index_map", "routing", tokens * topk, "routes", MAX_DIM // 2, 0)
     outputs = {"row_id_map": Array((topk, tokens), "int32"), "used": Array((options.rows,), "bool")}
-    tile, sizes = _MAP_TILE // _BINS, {"tokens": tokens, "topk": topk, "capacity": options.rows}
-    count = _counting("count_index_kernel", ("partial", "highest", "used"), tokens * topk, tile, arch, **sizes)
-    count = replace(count, constants={"TILE": tile, "BINS": _BINS})
+    tile, sizes = MAP_TILES["index"][0] // _BINS, {"tokens": tokens, "topk": topk, "capacity": options.rows}
+    count = _counting("index", ("partial", "highest", "used"), tokens * topk, tile, arch, **sizes)
+    count = replace(count, constants={**count.constants, "BINS": _BINS})
     place = replace(
         count,
         kernel=_MAPS + "place_index_kernel",
@@ -85,11 +89,11 @@ def plan_chunk_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> P
     check_inputs("chunk_map", inputs, reads)
     _check_count("chunk_map", "sizes", chunks := sizes.shape[0], "chunks", MAX_INDEX)
     width = max(power_of_two(chunks), 16)
-    tile = max(_MAP_TILE // width, 1)
+    tile = max(MAP_TILES["chunk"][0] // width, 1)
     launch = Launch(
         _MAPS + "place_chunks_kernel",
         grid=cdiv(options.rows, tile),
-        warps=_MAP_WARPS,
+        warps=MAP_TILES["chunk"][1],
         reads=tuple(reads),
         updates=("used",),
         writes=("row_id_map",),
@@ -115,10 +119,10 @@ def _move(
     """A program for each token and each part of its row. A dot product needs the whole row in one."""
     (tokens, slots), x = options.sizes(reads["row_id_map"].shape), reads["x"]
     (nbytes, warps, unroll), cols = TILES[op], x.shape[1]
-    block = min(max(power_of_two(cols), 32), nbytes // ITEMSIZE[x.dtype] if arch else 64)
+    block = min(max(power_of_two(cols), 64), nbytes // ITEMSIZE[x.dtype] if arch else 64)
     parts = 1 if "rows" in reads else max(min(cdiv(cols, block), 2**30 // max(tokens, 1)), 1)
     idle = cdiv(capacity, _IDLE_ROWS) if "used" in reads else 0
-    constants = {"MASK": options.form == "mask", "BLOCK": block, "UNROLL": unroll if arch else 2, "ARCH": arch}
+    constants = {"MASK": options.form == "mask", "BLOCK": block, "UNROLL": unroll, "ARCH": arch}
     by_slot = "dweights" if op == "permute" else "out_probs"
     constants["SLOTS"] = power_of_two(slots) if by_slot in outputs else 1
     launch = Launch(
@@ -129,7 +133,7 @@ def _move(
         updates=("used",) if "used" in outputs else (),
         writes=tuple(name for name in outputs if name != "used"),
         sizes={"tokens": tokens, "slots": slots, "capacity": capacity, "cols": cols, "parts": parts},
-        constants=constants | ({"IDLE": _IDLE_ROWS} if op == "permute" else {}),
+        constants=constants | ({"IDLE": _IDLE_ROWS, **KNOBS} if op == "permute" else {}),
         multiples=() if cols % 16 else ("cols",),
     )
     return (launch,) if launch.grid else ()

@@ -28,7 +28,8 @@ def mask_map(xp: Arrays, options: Layout, routing: Tensor) -> dict[str, Tensor]:
     slots = xp.arange(tokens)[:, None] * experts + routes - 1 - _starts(xp, ones, 1)
     halves = [_placed(xp, tokens * experts, slots, routed, x).reshape(ones.shape) for x in (rows, xp.arange(experts))]
     used = _used(xp, options.rows, rows + offsets, routed)
-    return {"row_id_map": xp.concatenate([*halves, routes], 1), "used": used, "counts": counts, "pad_offsets": offsets}
+    results = {"row_id_map": xp.concatenate([*halves, routes], 1), "used": used}
+    return results | ({"counts": counts, "pad_offsets": offsets} if options.counted else {})
 
 
 def index_map(xp: Arrays, options: Layout, routing: Tensor) -> dict[str, Tensor]:

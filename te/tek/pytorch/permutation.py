@@ -1,5 +1,6 @@
 """Sort tokens by expert, and bring the experts' results back."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.launching import launch
-from tek.pytorch.permutation_function import MOVES, movable, permute, unpermute
+from tek.pytorch.permutation_function import MOVES, movable, permute, recall, remember, unpermute
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.traced import Result, compilable
 from tek_kernels.permute import CHUNK_MAP, INDEX_MAP, MASK_MAP, Layout
@@ -25,6 +26,7 @@ __all__ = [
 
 _INTEGERS = torch.int32, torch.int64
 _MASK_TYPES = torch.bool, torch.uint8, *_INTEGERS
+_layout = functools.lru_cache(maxsize=256)(Layout)
 
 
 def _check_form(map_type: str) -> None:
@@ -76,14 +78,16 @@ def _permuted(inp: Tensor, probs: Tensor | None, routing: Tensor, rows: int, ali
 
 @compilable(_permuted)
 def _permute(inp: Tensor, probs: Tensor | None, routing: Tensor, rows: int, align: int, form: str) -> Any:
-    x, layout, offsets = movable(inp, "inp"), Layout(rows, align or 1), None
+    x, layout, offsets = movable(inp, "inp"), _layout(rows, align or 1, align > 0), None
     if form == "index":
         row_id_map, used = launch(INDEX_MAP, layout, routing=_integers(routing, "routing_map"))
-        return permute(x, None, row_id_map, used, None, form)[0], None, row_id_map.view(-1), None
+        remember(flat := row_id_map.view(-1), used, None)
+        return permute(x, None, row_id_map, used, None, form)[0], None, flat, None
     routing = routing if routing.dtype in _MASK_TYPES else routing != 0
-    row_id_map, used, _, shifts = launch(MASK_MAP, layout, routing=routing)
+    row_id_map, used, *counted = launch(MASK_MAP, layout, routing=routing)
     if align:
-        offsets = shifts.long()
+        offsets = counted[1].long()
+    remember(row_id_map, used, offsets)
     return *_carried(x, probs, routing.shape, row_id_map, used, offsets, form), row_id_map, offsets
 
 
@@ -155,6 +159,7 @@ def _unpermute(
     inp: Tensor, row_id_map: Tensor, weights: Tensor | None, offsets: Tensor | None, tokens: int, form: str
 ) -> Tensor:
     x = movable(plain(inp, "inp"), "inp")
+    used = recall(row_id_map, offsets, x.shape[0])
     if form == "index":
         if row_id_map.dim() != 1 or (len(row_id_map) % tokens if tokens else len(row_id_map)):
             raise ValueError(f"row_id_map has shape {tuple(row_id_map.shape)}; accepted: [{tokens} tokens x routes]")
@@ -164,7 +169,7 @@ def _unpermute(
         raise ValueError(f"row_id_map has shape {tuple(row_id_map.shape)}; accepted for a mask: a matrix")
     if weights is not None:
         weights = _weights(weights, "merging_probs", MOVES[form].sizes(row_id_map.shape))
-    return unpermute(x, weights, row_id_map, offsets, form)
+    return unpermute(x, weights, row_id_map, used, offsets, form)
 
 
 def moe_unpermute(

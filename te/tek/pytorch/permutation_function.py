@@ -75,11 +75,12 @@ class _Permute(torch.autograd.Function):
 class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor | None, row_id_map: Tensor, offsets: Tensor | None, form: str
+        ctx: Any, x: Tensor, weights: Tensor | None, row_id_map: Tensor, used: Any, offsets: Tensor | None, form: str
     ) -> Tensor:
-        out, used = launch(UNPERMUTE, _MARKING[form], x=x, row_id_map=row_id_map, pad_offsets=offsets, weights=weights)
-        ctx.move = MOVES[form]
-        ctx.save_for_backward(row_id_map, used, offsets, weights, x if ctx.needs_input_grad[1] else None)
+        ctx.move, kept = MOVES[form], x if ctx.needs_input_grad[1] else None
+        move = _MARKING[form] if used is None and any(ctx.needs_input_grad) else ctx.move
+        out, *marked = launch(UNPERMUTE, move, x=x, row_id_map=row_id_map, pad_offsets=offsets, weights=weights)
+        ctx.save_for_backward(row_id_map, marked[0] if marked else used, offsets, weights, kept)
         return out
 
     @staticmethod
@@ -88,17 +89,31 @@ class _Unpermute(torch.autograd.Function):
         row_id_map, used, offsets, weights, rows = ctx.saved_tensors
         route = {"row_id_map": row_id_map, "used": used, "pad_offsets": offsets}
         if weights is None and isinstance(grad := movable(grad, "the gradient"), QuantizedTensorStorage):
-            return _permute_quantized(grad, ctx.move, None, **route)[0], None, None, None, None
+            return _permute_quantized(grad, ctx.move, None, **route)[0], None, None, None, None, None
         dx, *dots = launch(PERMUTE, ctx.move, x=plain(grad, "the gradient"), **route, weights=weights, rows=rows)
-        return dx, dots[0] if dots else None, None, None, None
+        return dx, dots[0] if dots else None, None, None, None, None
 
 
 #: (x, probs, row_id_map, used, pad_offsets, form) to the rows and, if there are probs, theirs.
 permute = fast_apply(_Permute)
-_apply_unpermute = fast_apply(_Unpermute)
+#: (x, weights, row_id_map, used or None, pad_offsets, form) to the tokens.
+unpermute = fast_apply(_Unpermute)
 
 
-def unpermute(x: Tensor, weights: Tensor | None, row_id_map: Tensor, offsets: Tensor | None, form: str) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or (weights is not None and weights.requires_grad)):
-        return _apply_unpermute(x, weights, row_id_map, offsets, form)
-    return launch(UNPERMUTE, MOVES[form], x=x, row_id_map=row_id_map, pad_offsets=offsets, weights=weights)[0]
+def remember(row_id_map: Tensor, used: Tensor, offsets: Tensor | None) -> None:
+    """The gradient of `unpermute` must know which rows a map fills. Finding that out again adds a tenth to its time."""
+    if not row_id_map.is_inference():
+        vars(row_id_map)["_filled"] = used, offsets, _versions(row_id_map, offsets)
+
+
+def recall(row_id_map: Tensor, offsets: Tensor | None, rows: int) -> Tensor | None:
+    """What `remember` was told, if it still holds. A CUDA graph may be replayed with another map in this memory."""
+    if row_id_map.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    used, own, versions = vars(row_id_map).get("_filled", (None, None, None))
+    alike = used is not None and own is offsets and used.shape[0] == rows
+    return used if alike and versions == _versions(row_id_map, offsets) else None
+
+
+def _versions(row_id_map: Tensor, offsets: Tensor | None) -> tuple[int, int]:
+    return row_id_map._version, 0 if offsets is None else offsets._version

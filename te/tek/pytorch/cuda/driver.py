@@ -11,6 +11,8 @@ from tek_kernels.plan import Launch
 
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _STREAM_OFFSET, _CONFIG_BYTES = 32, 56  # of CUlaunchConfig
+#: A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_EARLY = (c_uint64 * 9)(6, 1)
 _PACKING = {"i32": "i", "i64": "q", "fp32": "f"}
 
 
@@ -49,6 +51,12 @@ def _load(binary: Binary, device: int) -> c_void_p:
     return function
 
 
+@functools.cache
+def _attributes(binary: Binary) -> tuple[int, int]:
+    """Their address and number. A kernel that waits for the one ahead of it by itself may start before that ends."""
+    return (ctypes.addressof(_EARLY), 1) if "griddepcontrol.wait" in binary.ptx else (0, 0)
+
+
 def zero(address: int, nbytes: int, stream: int, device: int) -> None:
     arguments = c_uint64(address), 0, c_size_t(nbytes), c_void_p(stream)
     if _cuda().cuMemsetD8Async(*arguments):
@@ -70,7 +78,8 @@ class Kernel:
             struct.pack_into(_PACKING[kind], self._buffer, offsets[name], size)
         order = (*binary.parameters, *[None] * binary.hidden)
         parameters = (c_void_p * len(order))(*(ctypes.addressof(self._buffer) + offsets[name] for name in order))
-        self._write = struct.Struct(f"Q{_CONFIG_BYTES - _STREAM_OFFSET - 8}x{len(self.pointers)}Q").pack_into
+        self._write = struct.Struct(f"{3 + len(self.pointers)}Q").pack_into
+        self._attributes, self._count = _attributes(binary)
         self._launch = functools.partial(
             _cuda().cuLaunchKernelEx, self._buffer, _load(binary, device), parameters, None
         )
@@ -78,7 +87,7 @@ class Kernel:
     def launch(self, stream: int, addresses: list[int]) -> None:
         """Launch on the current device, with the address of each name in `pointers`."""
         with self._lock:
-            self._write(self._buffer, _STREAM_OFFSET, stream, *addresses)
+            self._write(self._buffer, _STREAM_OFFSET, stream, self._attributes, self._count, *addresses)
             if self._launch():
                 bind_context(self._device)
                 _check(self._launch(), f"launching {self._name}")

@@ -152,6 +152,19 @@ def test_dropped_tokens_and_idle_experts_need_no_read_back(device):
     assert_same((rows, y, dx, dweights != 0), (x[[2, 0, 2, 3]], want, want, ids >= 0))
 
 
+@pytest.mark.parametrize("change", ["copied", "overwritten", "other rows"])
+def test_a_map_need_not_be_as_permute_left_it(device, change):
+    x, chosen = randn(4, H, device=device), torch.eye(4, device=device)
+    row_id_map, fewer = (te.moe_permute(x, routing, 4)[1] for routing in (chosen, chosen * chosen[0]))
+    rows, used = randn(6 if change == "other rows" else 4, H, device=device).requires_grad_(), 1
+    if change == "other rows":
+        used = 4
+    else:
+        row_id_map = fewer.clone() if change == "copied" else row_id_map.copy_(fewer)
+    te.moe_unpermute(rows, row_id_map).sum().backward()
+    assert (rows.grad[:used] == 1).all() and (rows.grad[used:] == 0).all()
+
+
 def test_an_unknown_number_of_rows_is_counted(device):
     x, logits = leaves(device)
     for count in (-1, None, (logits > 0).sum()):
