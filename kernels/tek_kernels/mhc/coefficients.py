@@ -87,11 +87,16 @@ def mhc_scale_sum_kernel(
 
 
 @triton.jit
-def _normalize(logs: tl.tensor, AXIS: tl.constexpr, FIRST: tl.constexpr) -> tl.tensor:
+def _normalize(logs: tl.tensor, AXIS: tl.constexpr, FIRST: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """Logarithms are to base 2. After the first iteration every sum is between 1/4 and 4, so no maximum is needed."""
     if FIRST:
         logs -= tl.max(logs, AXIS, keep_dims=True)
-    return logs - tl.log2(tl.sum(tl.exp2(logs), AXIS, keep_dims=True))
+    sums = tl.sum(tl.exp2(logs), AXIS, keep_dims=True)
+    if ARCH == 0:
+        level = tl.log2(sums)
+    else:  # good to 2^-22 there, where Triton's own takes twenty instructions
+        level = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    return logs - level
 
 
 @triton.jit
@@ -101,7 +106,7 @@ def mhc_sinkhorn_kernel(
     at, inside = tile_at(tl.program_id(0) * ROWS, 0, tokens, 16, ROWS, 16)
     logs = tl.reshape(read(res + at, inside, ARCH), (ROWS, 4, 4)) * _LOG2_E
     for step in tl.static_range(ITERATIONS):
-        logs = _normalize(_normalize(logs, 2, step == 0), 1, step == 0)
+        logs = _normalize(_normalize(logs, 2, step == 0, ARCH), 1, step == 0, ARCH)
     write(out + at, tl.reshape(tl.exp2(logs), (ROWS, 16)), inside, ARCH)
 
 
@@ -120,7 +125,7 @@ def mhc_sinkhorn_gradient_kernel(
     logs = tl.reshape(read(res + at, inside, ARCH), (ROWS, 4, 4)) * _LOG2_E
     grad, iterates = tl.reshape(read(dout + at, inside, ARCH), (ROWS, 4, 4)), ()
     for step in tl.static_range(2 * ITERATIONS):
-        logs = _normalize(logs, 2 - step % 2, step < 2)
+        logs = _normalize(logs, 2 - step % 2, step < 2, ARCH)
         iterates = iterates + (tl.exp2(logs),)
     grad *= tl.exp2(logs)
     for step in tl.static_range(2 * ITERATIONS - 1, -1, -1):

@@ -36,8 +36,8 @@ class Tile(NamedTuple):
 
 #: By kernel. They were measured on Hopper.
 TILES = {
-    "projection": Tile(128, 64, 4, 4, 2048),
-    "projection_gradient": Tile(64, 128, 4, 3, 1024),
+    "projection": Tile(128, 128, 8, 3, 4096),
+    "projection_gradient": Tile(64, 128, 8, 3, 1024),
     "projection_sum": Tile(16, PADDED, 4),
     "weights_sum": Tile(PADDED, 64, 4),
     "scale": Tile(16, PADDED, 4),
@@ -47,8 +47,8 @@ TILES = {
     "sinkhorn_gradient": Tile(8, STREAMS**2, 4),
     "aggregate": Tile(1, 1024, 4),
     "aggregate_gradient": Tile(1, 512, 4, 3),
-    "expand": Tile(1, 512, 4),
-    "expand_gradient": Tile(1, 256, 4, 3),
+    "expand": Tile(1, 1024, 4),
+    "expand_gradient": Tile(1, 512, 4, 3),
 }
 #: Operands other than BF16 go through shared memory in FP32, of which some GPUs have only 99 KiB.
 WIDE_TILES = {"projection": Tile(64, 32, 4, 3, 2048), "projection_gradient": Tile(32, 64, 4, 2, 1024)}

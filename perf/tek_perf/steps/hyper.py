@@ -28,9 +28,9 @@ def _one_way(function: Callable[..., Any], inputs: Sequence[Tensor], backward: b
     return Step(lambda made: torch.autograd.grad(*made, upstream), forward, moved)
 
 
-def mixing_step(te: ModuleType, name: str, backward: bool, device: torch.device, shape: Any = STREAMS) -> Step:
+def mixing_step(te: ModuleType, name: str, backward: bool, device: torch.device) -> Step:
     """One op, or a `block`: all of them, around a branch that does nothing. Parameters are FP32, as in the paper."""
-    mhc, (s, b, width) = submodule(te, "triton.mhc"), shape
+    mhc, (s, b, width) = submodule(te, "triton.mhc"), STREAMS
 
     def fp32(*sizes: int) -> Tensor:
         return torch.rand(*sizes, device=device)
@@ -54,9 +54,9 @@ def mixing_step(te: ModuleType, name: str, backward: bool, device: torch.device,
     return _one_way(function, inputs, backward, moved[backward] * f.nbytes)
 
 
-def query_step(te: Any, fused: bool, quantized: bool, device: torch.device, shape: Any = LATENT) -> Step:
+def query_step(te: Any, fused: bool, quantized: bool, device: torch.device) -> Step:
     """Forward and backward. The separate steps rotate a head's first channels, which is the same work."""
-    s, rank, heads, plain, rotary = shape
+    s, rank, heads, plain, rotary = LATENT
     with te.quantized_model_init(quantized, recipe=recipe_of(te, "MXFP8BlockScaling")):
         options = {"bias": False, "normalization": "RMSNorm", "params_dtype": DTYPE, "device": device}
         layer = te.LayerNormLinear(rank, heads * (plain + rotary), **options)

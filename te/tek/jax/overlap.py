@@ -74,7 +74,7 @@ class Ring(NamedTuple):
     dim: int  # of the sequence in that operand. If it is summed, the other operand has it too, undivided.
 
 
-class _Operand:
+class Operand:
     """A copy's arrays, by the dimensions of its data that each of theirs follows."""
 
     def __init__(self, spec: QuantSpec | None, copy: dict[str, Any], depth: int) -> None:
@@ -128,13 +128,13 @@ class _Overlapped:
         rest = iter(operands)
         return [{name: next(rest) for name in names} for names in self.names]
 
-    def _described(self, operands: Sequence[Any]) -> list[_Operand]:
-        return [_Operand(*pair, self.gemm.depth) for pair in zip(self.gemm[:2], self._copies(operands), strict=True)]
+    def _described(self, operands: Sequence[Any]) -> list[Operand]:
+        return [Operand(*pair, self.gemm.depth) for pair in zip(self.gemm[:2], self._copies(operands), strict=True)]
 
     def _shape(self, a: Copy, b: Copy) -> tuple[int, ...]:
         return a["data"].shape[: -self.gemm.depth] + b["data"].shape[: -self.gemm.depth]
 
-    def _multiply(self, described: list[_Operand], dtype: Any, a: Copy, b: Copy) -> jax.Array:
+    def _multiply(self, described: list[Operand], dtype: Any, a: Copy, b: Copy) -> jax.Array:
         if self.gemm.a is None:
             return product(a["data"], b["data"], self.gemm.depth, dtype)
         left, right = (operand.matrix(copy) for operand, copy in zip(described, (a, b), strict=True))
@@ -147,7 +147,7 @@ class _Overlapped:
     def whole(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
         return [self._multiply(self._described(operands), self.gemm.dtype, *self._copies(operands))]
 
-    def _round(self, described: list[_Operand], copies: list[Copy]) -> jax.Array:
+    def _round(self, described: list[Operand], copies: list[Copy]) -> jax.Array:
         """On one shard. No transfer waits for the GEMM beside it."""
         (axes, count, op, moving, dim), dtype = self.ring, self.gemm.dtype
         own, rank, onward = described[moving], lax.axis_index(axes), [(i, (i + 1) % count) for i in range(count)]
@@ -224,7 +224,7 @@ class _Overlapped:
             for name in copy
         ]
         rule = f"{', '.join(map(' '.join, dims))} -> {' '.join(free)}"
-        return {"sharding_rule": rule, "reduction_factors": tuple(k)}
+        return {"sharding_rule": rule, "reduction_factors": tuple(sorted(k, key=rule.index))}  # Shardy wants that order
 
     def divided(self, operands: Sequence[jax.Array], on_cuda: bool) -> list[jax.Array]:
         if self.interpreting and not on_cuda:  # a callback inside `custom_partitioning` is a segfault
@@ -235,7 +235,7 @@ class _Overlapped:
 
 def _fits(gemm: Gemm, ring: Ring, a: Copy, b: Copy, shape: tuple[int, ...]) -> bool:
     """Whether the copies have no padding, and each chunk of the sequence is whole blocks."""
-    described = [_Operand(spec, copy, gemm.depth) for spec, copy in zip(gemm[:2], (a, b), strict=True)]
+    described = [Operand(spec, copy, gemm.depth) for spec, copy in zip(gemm[:2], (a, b), strict=True)]
     own = described[ring.operand]
     units = [x.units[ring.dim - len(own.shape)] for x in described] if ring.dim >= own.lead else [own.units[ring.dim]]
     stored = a["data"].shape[: -gemm.depth] + b["data"].shape[: -gemm.depth]

@@ -22,7 +22,7 @@ TARGETS = pytest.mark.parametrize("target", ["interpreter", "pytorch"], indirect
 #: Tokens, width, type, whether the optional inputs are given, and whether products are exact.
 CASES = {
     "plain": (19, 256, "bfloat16", False, False),
-    "options-odd": (37, 531, "bfloat16", True, False),
+    "options-odd": (37, 1043, "bfloat16", True, False),
     "exact": (21, 64, "bfloat16", True, True),
     "float32": (21, 40, "float32", True, True),
     "float16": (5, 33, "float16", False, False),

@@ -1,4 +1,4 @@
-"""How attention divides over a mesh: by the batch, the heads and a context's tokens. Any other dimension is gathered first."""
+"""How attention divides over a mesh: by the batch, the heads and a context's tokens. The rest is gathered."""
 
 import math
 from collections.abc import Callable, Mapping

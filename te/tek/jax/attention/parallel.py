@@ -13,6 +13,7 @@ from tek.jax.attention.function import Outputs, attention
 from tek.jax.attention.kinds import CPStrategy, member
 from tek.jax.attention.reorder import in_rank_order, in_sequence_order
 from tek.jax.attention.settings import Context, Named, Settings
+from tek.jax.placement import on_any_mesh, spec_of
 from tek.jax.private import legacy_mesh
 from tek.jax.sharding import axis_names
 from tek_kernels import choices
@@ -63,4 +64,4 @@ def attend_in_context(settings: Settings, inputs: Named, context: Context) -> Ou
         return attention(replace(settings, context=context), inputs)
     choices.record("jax", "context-parallel attention", "gathered tokens", f"it has {reason}", slow=True)
     out, top = attention(settings, inputs | {name: in_sequence_order(inputs[name], order) for name in (*"qkv", *ids)})
-    return in_rank_order(out, order), top
+    return on_any_mesh(lambda x: in_rank_order(x, order), spec_of(inputs["q"]), out), top

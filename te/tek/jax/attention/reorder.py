@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from tek.common.token_order import Order
 from tek.jax.attention import checks
 from tek.jax.attention.kinds import ReorderStrategy, member
+from tek.jax.placement import on_any_mesh, spec_of
 
 
 def _reorder(tensor: Any, strategy: Any, cp_size: Any, seq_dim: Any, stripe_size: Any, inverse: bool) -> jax.Array:
@@ -26,12 +27,16 @@ def _reorder(tensor: Any, strategy: Any, cp_size: Any, seq_dim: Any, stripe_size
     # The sequence is dealt in rounds, each of which gives every rank one chunk.
     rounds, chunk = (x.shape[axis] // multiple, stripe) if striped else (2, x.shape[axis] // multiple)
     grid = (ranks, rounds) if inverse else (rounds, ranks)
-    parts = x.reshape(*x.shape[:axis], *grid, chunk, *x.shape[axis + 1 :])
-    parts = parts.swapaxes(axis, axis + 1) if inverse else parts
-    if not striped:
-        first, second = jnp.split(parts, 2, axis)
-        parts = jnp.concatenate([first, jnp.flip(second, axis + 1)], axis)
-    return (parts if inverse else parts.swapaxes(axis, axis + 1)).reshape(x.shape)
+
+    def dealt(x: jax.Array) -> jax.Array:
+        parts = x.reshape(*x.shape[:axis], *grid, chunk, *x.shape[axis + 1 :])
+        parts = parts.swapaxes(axis, axis + 1) if inverse else parts
+        if not striped:
+            first, second = jnp.split(parts, 2, axis)
+            parts = jnp.concatenate([first, jnp.flip(second, axis + 1)], axis)
+        return (parts if inverse else parts.swapaxes(axis, axis + 1)).reshape(x.shape)
+
+    return on_any_mesh(dealt, spec_of(x), x)
 
 
 def _by_order(x: jax.Array, order: Order, inverse: bool) -> jax.Array:

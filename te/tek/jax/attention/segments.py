@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tek.jax.attention import checks
+from tek.jax.placement import on_any_mesh, spec_of
 
 
 class Table(NamedTuple):
@@ -33,8 +34,12 @@ def _edges(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def positions(ids: jax.Array) -> jax.Array:
     """Each token's place in its segment, and 0 for padding."""
-    place = _places(ids)
-    return jnp.where(ids != 0, place - lax.cummax(jnp.where(_edges(ids)[0], place, 0), ids.ndim - 1), 0)
+
+    def counted(ids: jax.Array) -> jax.Array:
+        place = _places(ids)
+        return jnp.where(ids != 0, place - lax.cummax(jnp.where(_edges(ids)[0], place, 0), ids.ndim - 1), 0)
+
+    return on_any_mesh(counted, spec_of(ids), ids)
 
 
 def run_length_fill(segment_ids: Any) -> jax.Array:

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tek.jax as te
 from tek.common.recipe import DelayedScaling, NVFP4BlockScaling
+from tek.jax import cublas
 from tek.jax.attention import CPStrategy, QKVLayout, ReorderStrategy, SequenceDescriptor, reorder_causal_load_balancing
 from tek.jax.cpp_extensions import CollectiveOp, CollectiveOpSet
 from tek.jax.dense import dense
@@ -39,8 +41,14 @@ _COLLECTIVE = re.compile(r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter
 
 
 def mesh_of(kind=AUTO, **sizes):
-    devices = np.reshape(jax.devices()[: math.prod(sizes.values())], tuple(sizes.values()))
+    """Of several processes, neighbours are in different ones."""
+    dealt = np.reshape(jax.devices(), (jax.process_count(), -1)).T.ravel()
+    devices = dealt[: math.prod(sizes.values())].reshape(tuple(sizes.values()))
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def fetched(tree):
+    return multihost_utils.process_allgather(tree, tiled=True) if jax.process_count() > 1 else tree
 
 
 def moved(program, least_rank=3):
@@ -88,7 +96,7 @@ class Case:
         results, backward = jax.vjp(lambda x: function(x, told), x)
         return results, backward((grad, jnp.zeros(HEADS)) if isinstance(results, tuple) else grad)
 
-    def check(self, mesh, axis="c", spec=P(None, "c"), wrap=lambda function: function, budget=1e-5):
+    def check(self, mesh, axis="c", spec=(None, "c"), wrap=lambda function: function, budget=1e-5):
         arguments, ranks = (self.x, self.told, self.grad), te.sharding.get_mesh_axis_size(axis, mesh)
         expected = self.dealt(jax.jit(functools.partial(self.passes, self.function))(*arguments), ranks)
         function = wrap(functools.partial(self.function, **self.division | {"context_parallel_axis": axis}))
@@ -99,7 +107,7 @@ class Case:
         with jax.set_mesh(mesh):
             arguments = jax.tree.map(place, self.dealt(arguments, ranks))
             program = jax.jit(functools.partial(self.passes, function)).lower(*arguments).compile()
-            assert_close(program(*arguments), expected, budget)
+            assert_close(fetched(program(*arguments)), expected, budget)
         return program
 
 
@@ -126,9 +134,9 @@ def in_fp8():
     )
 
 
-def gathered(**options):
+def gathered(kind=AUTO, **options):
     with pytest.warns(SlowFallbackWarning, match="gathered tokens"):
-        Case(True, "swap", **options).check(mesh_of(c=2))
+        Case(True, "swap", **options).check(mesh_of(kind, c=2))
 
 
 def in_shard_map(check_vma):
@@ -163,7 +171,7 @@ def layer(recipe, roles, tokens=256, **sizes):
         shardings = {"in_shardings": (placed, own, own), "out_shardings": (own, placed, own)}
         program = jax.jit(functools.partial(layers.passes, model.apply), **shardings).lower(*arguments).compile()
         # Sums in another order round a few values to the next code, and later casts see those.
-        assert_close(program(*arguments), expected, 1e-2 if recipe else 1e-5)
+        assert_close(fetched(program(*arguments)), expected, 1e-2 if recipe else 1e-5)
     if roles.cp_resource:  # no device ever holds the queries or the hidden states of a whole sequence
         assert not re.search(rf"f32\[\d+,{tokens},({hidden}|\d+,{hidden // 4})\]", program.as_text())
 
@@ -201,14 +209,55 @@ def collective_gemm(block, name, kind=AUTO, order=1, fsdp=False, tokens=128, hid
     own, first, second = P(*("d", "t")[::order]), P(batch, None, "t"), P("t", batch)
     roles = te.MeshResource(tpsp_resource="t", **{"fsdp_resource" if fsdp else "dp_resource": "d"})
     with jax.set_mesh(mesh), te.autocast(mesh_resource=roles):
-        arguments = *jax.device_put((x, *weights, grad), (own, first, second, own)), sets
+        arguments = *jax.device_put((x, *weights, grad), (own, first, second, own)), jax.device_get(sets)
         program = jax.jit(passes, out_shardings=(own, own, first, second, None)).lower(*arguments).compile()
-        assert_close(program(*arguments), expected, 3e-3 if recipe else 1e-5)
+        assert_close(fetched(program(*arguments)), expected, 3e-3 if recipe else 1e-5)
     found, chunk = moved(program, 2), x.size // 8
     if rings:
         assert found["collective-permute"] == 3 * chunk * (4 * COPY_BYTES[name] + 2 * 4), found
         assert fsdp or found.keys() <= {"collective-permute", "all-reduce"}, found
         assert "all-to-all" not in found, found
+
+
+def as_one_of_two_processes(port, index):
+    """Each has four devices, and every step of a ring crosses between them."""
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, index, initialization_timeout=300, coordinator_bind_address=address)
+    te.cpp_extensions.collective_gemm_bootstrap(jax.device_count(), 4, index, 4)
+    assert (jax.process_count(), jax.device_count()) == (2, 8)
+    Case(True, 1, IDS, **PACKED).check(mesh_of(t=2, c=4), spec=(None, "c", "t"))
+    collective_gemm(two_layers, "delayed", fsdp=True)
+    jax.distributed.shutdown()
+
+
+def on_mock_gpus():
+    """One GPU compiles for eight. Kernels see one rank's tokens, and a GEMM runs while FP8 codes travel."""
+    jax.config.update("mock_num_gpu_processes", 8)
+
+    def compiled(function, *arguments):
+        shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=spec) for shape, spec in arguments]
+        step = jax.grad(lambda *x: jnp.square(function(*x)).sum().astype(jnp.float32), range(len(shapes)))
+        return jax.jit(step).lower(*shapes).compile().as_text()
+
+    def attention(*qkv):
+        return Case(True, "swap").function(dict(zip("qkv", qkv, strict=True)), None, **Case(True, "swap").division)
+
+    with jax.set_mesh(mesh_of(c=4, t=2)):
+        text = compiled(attention, *[((1, 32768, 8, 128), P(None, "c", "t"))] * 3)
+    assert text.count('"__cudnn$fmha') == 18 and "32768" not in re.sub(r"metadata=.*|backend_config=.*", "", text)
+    assert "collective-permute" in text and "all-gather" not in text and " conditional(" not in text
+
+    sets = [quantizers(RECIPES["current"])] * 2
+    operands = ((2, 4096, 1024), P("d", "t")), ((1024, 2, 4096), P(None, None, "t")), ((4096, 1024), P("t"))
+    with jax.set_mesh(mesh_of(d=2, t=4)), te.autocast(mesh_resource=te.MeshResource("d", tpsp_resource="t")):
+        text = compiled(lambda *x: fused_mlp(*x, sets, 1), *operands)
+    assert text.count(f'"{cublas.FP8_CALL}"') == 6 * 4 and "all-gather" not in text and "reduce-scatter" not in text
+    waiting, overlapped = 0, 0
+    for line in text[text.index("ENTRY") :].splitlines():
+        waiting += ("collective-permute-start(" in line) - ("collective-permute-done(" in line)
+        overlapped += waiting > 0 and cublas.FP8_CALL in line
+    assert overlapped >= 6 * 3, overlapped
 
 
 partial = functools.partial
@@ -246,7 +295,7 @@ FULL = {
     "shard_map": partial(in_shard_map, True),
     "shard_map-unchecked": partial(in_shard_map, False),
     "gathered-bias": partial(gathered, extra={"bias": (1, HEADS, TOKENS, TOKENS)}),
-    "gathered-dropout": partial(gathered, seed=np.uint32([1, 2]), dropout_probability=0.3),
+    "gathered-dropout": partial(gathered, EXPLICIT, seed=np.uint32([1, 2]), dropout_probability=0.3),
     **{f"tp-cp-{k}": partial(layer, r, _TP_CP, c=4, t=2) for k, r in EXACT_RECIPES.items() if k != "block"},
     "tp-cp-block": partial(layer, RECIPES["block"], _TP_CP, 512, c=2, t=2),
     "fsdp-tp-cp": partial(layer, RECIPES["current"], _TP_CP | _FSDP_TP, f=2, c=2, t=2),
