@@ -55,6 +55,7 @@ _HOPPER = {
     "permute 32 / device copy": 0.8,
     "unpermute 32 / device copy": 0.8,
     "router / te": 1.0,
+    "mhc / te": 1.0,
     "adam / device copy": 0.88,
     "adam / te": 1.0,
     "adam scaled / te": 1.0,

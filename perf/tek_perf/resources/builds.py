@@ -21,6 +21,7 @@ from tek_kernels.rope import ROPE_MERGE, ROPE_MERGE_CAST, ROPE_SPLIT, MergeCast,
 from tek_kernels.softmax import SOFTMAX, Softmax
 from tek_perf.casts import SPECS, state_for
 from tek_perf.resources import gated_delta, grouped_casts, grouped_gemm, routing
+from tek_validation.parity import hyper
 from tek_validation.parity.optimizers import CALLS
 
 _BF16, _TOKENS, _HIDDEN = "bfloat16", 8192, 4096
@@ -133,5 +134,9 @@ def _routing() -> dict[str, Build]:
     return {name: Build(*call) for name, call in routing.calls().items()}
 
 
+def _hyper() -> dict[str, Build]:
+    return {name: Build(*call) for name, call in hyper.gated_calls().items()}
+
+
 def builds() -> dict[str, Build]:
-    return _casts() | _producers() | _losses() | _products() | _lists() | _routing() | _gated_delta()
+    return _casts() | _producers() | _losses() | _products() | _lists() | _routing() | _hyper() | _gated_delta()

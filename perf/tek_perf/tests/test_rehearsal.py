@@ -17,6 +17,7 @@ from tek_perf.benchmarks import (  # noqa: E402
     bench_attention,
     bench_casts,
     bench_grouped_casts,
+    bench_hyper,
     bench_kernels,
     bench_layers,
     bench_linear,
@@ -50,6 +51,9 @@ CASES = [
     *((bench_kernels.test_cross_entropy, direction) for direction in ("forward", "backward", "both")),
     *((adam, "600m", storage) for storage in ("fp32", "fp8-moments")),
     (l2norm,),
+    (bench_hyper.test_mhc, "projection", "forward"),
+    (bench_hyper.test_mhc, "block", "backward"),
+    (bench_hyper.test_mla_query, "mx"),
     (bench_routing.test_permute, "8-skewed"),
     (bench_routing.test_unpermute, "32-even-index"),
     *((bench_routing.test_router, work) for work in ("softmax-8", "sigmoid-256", "balance-32")),
@@ -74,6 +78,8 @@ def tiny(monkeypatch):
     monkeypatch.setattr(bench_linear, "DEPTH", 1)
     monkeypatch.setattr(bench_grouped_casts, "MATRIX", (32, 32))
     monkeypatch.setattr(bench_routing, "ROWS", (32, 16))
+    monkeypatch.setattr("tek_perf.steps.hyper.STREAMS", (4, 2, 16))
+    monkeypatch.setattr("tek_perf.steps.hyper.LATENT", (8, 32, 2, 16, 16))
     monkeypatch.setattr(contest, "_MOST_STEPS", 1)
     monkeypatch.setattr(contest, "_KERNEL_STEPS", 1)
     monkeypatch.setattr(contest, "_WARM_UP_STEPS", 1)

@@ -32,6 +32,7 @@ from tek_validation.parity import (
     gated_delta,
     grouped_casts,
     grouped_gemm,
+    hyper,
     optimizers,
     rope,
     routing,
@@ -144,6 +145,7 @@ def calls() -> Calls:
         yield from some()
     yield from gated_delta.ragged_calls()
     yield from routing.calls()
+    yield from hyper.ragged_calls()
     yield from grouped_gemm.ragged_calls()
     yield from grouped_casts.ragged_calls()
     for call in optimizers.CALLS.values():
