@@ -105,7 +105,8 @@ def overflow_fill() -> float:
 
 
 def _check_agreement(settings: _Settings) -> None:
-    everyone = multihost_utils.process_allgather(np.array(settings, np.int32))
+    with jax.set_mesh(None):  # it makes a mesh of its own
+        everyone = multihost_utils.process_allgather(np.array(settings, np.int32))
     for name, values in zip(settings._fields, everyone.T.tolist(), strict=True):
         if len(set(values)) > 1:
             raise ValueError(f"{name} is {values} in the processes; accepted: the same in all")

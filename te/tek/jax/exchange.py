@@ -67,8 +67,12 @@ def _padded(axes: Axes, x: jax.Array, output: jax.Array, runs: Runs) -> jax.Arra
 
     def rows(offsets: jax.Array, sizes: jax.Array) -> jax.Array:
         """Where one peer's slots lie. Unused ones lie past the end of both arrays."""
-        run = jnp.minimum(jnp.searchsorted(jnp.cumsum(sizes), slots, "right", method="compare_all"), len(sizes) - 1)
-        return jnp.where(slots < sizes.sum(), (offsets - starts_of(sizes))[run] + slots, len(x) + len(output))
+        run = jnp.minimum(
+            jnp.searchsorted(starts_of(sizes) + sizes, slots, "right", method="compare_all"), len(sizes) - 1
+        )
+        return jnp.where(
+            slots < sizes.sum(dtype=jnp.int32), (offsets - starts_of(sizes))[run] + slots, len(x) + len(output)
+        )
 
     sources, sent, targets, received = (part.reshape(lax.axis_size(axes) if axes else 1, -1) for part in runs)
     parcels = x.at[jax.vmap(rows)(sources, sent)].get(mode="fill", fill_value=0)

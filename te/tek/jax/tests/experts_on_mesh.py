@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tek.jax as te
@@ -45,7 +45,7 @@ _COLLECTIVE = re.compile(r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter
 def mesh_of(scheme, kind=AxisType.Auto):
     """The mesh, its expert axes and its data-parallel axes."""
     sizes = MESHES[scheme]
-    mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+    mesh = Mesh(np.reshape(jax.devices(), tuple(sizes.values())), tuple(sizes), axis_types=(kind,) * len(sizes))
     return mesh, *(tuple(name for name in names if name in sizes) for names in ("ef", "d"))
 
 
@@ -96,6 +96,17 @@ def one_expert_takes_all():
     found = compiled("experts", arrays, sets(CURRENT), score_function="sigmoid")[1]
     expect_one_device(found, step(arrays, sets(CURRENT), score_function="sigmoid"))
     assert found[3].ravel().tolist() == [0, 48, 0, 0, 0, 0, 0, 48]
+
+
+def stochastic():
+    """Ranks draw other bits than one device does, which only gradients see."""
+    options = {"fp8_recipe": support.NVFP4, "stochastic_rounding_rng_state": jax.random.key(0)}
+    arguments = weights(TOKENS), te.quantize.QuantizerFactory.create_set(2, **options)
+    function, expected = functools.partial(block, ep_axis="e"), step(*arguments)
+    with jax.set_mesh(mesh_of("orthogonal")[0]):
+        found = jax.jit(functools.partial(passes, function))(*arguments)
+    assert_same(found[0], expected[0])
+    assert 0.01 < support.error(found[1]["wo"], expected[1]["wo"]) < 2**0.5 * support.rounding(support.NVFP4)
 
 
 def reduced_capacity():
@@ -294,6 +305,31 @@ def fsdp():
     assert_same(found, (np.tile(y, (2, 1)), np.tile(dx, (2, 1)), 2 * dkernel, 2 * dbias))
 
 
+def across_processes():
+    """For each of two processes, between which the experts are divided. A bootstrap that differs fails in both."""
+    arguments, index = (weights(TOKENS), sets(DELAYED)), jax.process_index()
+    function = functools.partial(passes, functools.partial(block, ep_axis="e", data_parallelism_axes=("d",)))
+    with jax.set_mesh(mesh_of("all")[0]), te.autocast(mesh_resource=te.MeshResource("d", ep_resource="e")):
+        with pytest.raises(ValueError, match=r"hidden_dim is \[32, 33\] in the processes"):
+            ep.ep_bootstrap(2, index, EXPERTS, 12, 64, HIDDEN + index)
+        found = jax.jit(function, out_shardings=P())(*arguments)
+    expect_one_device(found, step(*arguments))
+
+
+def transformed():
+    """`vmap`, `remat` and `scan` around the exchanges."""
+
+    def function(arrays, quantizers):
+        mapped = jax.checkpoint(jax.vmap(lambda x: block(arrays | {"x": x}, quantizers, "e")))
+        stack = jnp.stack([arrays["x"], -arrays["x"]])[None]
+        return jax.tree.map(lambda leaf: leaf[0, 0], jax.lax.scan(lambda _, x: (None, mapped(x)), None, stack)[1])
+
+    arguments = weights(TOKENS), sets(None)
+    with jax.set_mesh(mesh_of("orthogonal")[0]):
+        found = jax.jit(functools.partial(passes, function))(*arguments)
+    expect_one_device(found, step(*arguments))
+
+
 def on_mock_gpus():
     """One GPU compiles the block for eight."""
     jax.config.update("mock_num_gpu_processes", 8)
@@ -335,6 +371,9 @@ FULL = {
     "bytes-reduced": functools.partial(counted, "orthogonal", 20),
     "lowered-for-gpus": lowered_for_gpus,
     "shard_map": by_hand,
+    "shard_map-unchecked": functools.partial(by_hand, check_vma=False),
+    "transformed": transformed,
+    "stochastic": stochastic,
     "module": module,
     "module-with-mesh": functools.partial(module, legacy=True),
     "dispatch-explicit-axes": functools.partial(dispatch_and_combine, "tuple", 12, 4, _EXPLICIT),

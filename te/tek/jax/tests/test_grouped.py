@@ -128,6 +128,15 @@ def test_transformations_change_nothing(function):
     assert_same(jax.jit(functools.partial(passes, function))(*arguments), step(*arguments))
 
 
+@pytest.mark.full
+def test_a_state_that_is_used_twice_advances_once():
+    def twice(x, kernel, bias, q):
+        return layer(x, kernel, bias, q) + layer(x / 2, kernel, bias, q)
+
+    arguments = *problem(), quantizers(DELAYED)
+    assert_equal(jax.jit(functools.partial(passes, twice))(*arguments)[-1], step(*arguments)[-1])
+
+
 def test_a_frozen_kernel_keeps_no_column_copy():
     x, kernel, bias, _ = problem()
     kept = jax.eval_shape(lambda x: jax.vjp(lambda x: layer(x, kernel, bias, quantizers(CURRENT)), x)[1], x)

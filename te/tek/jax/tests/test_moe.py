@@ -113,6 +113,16 @@ def test_the_activation_is_written_only_in_copies():
 
 
 @pytest.mark.full
+def test_strict_promotion_and_64_bits():
+    function = functools.partial(passes, functools.partial(block, aux_loss_coeff=0.1, recv_capacity_per_rank=40))
+    arrays = jax.tree.map(lambda a: a.astype(jnp.bfloat16), weights(bias=True))
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        (y, loss), grads, _, received = jax.eval_shape(function, arrays, sets(DELAYED))
+    assert {a.dtype.name for a in (y, *grads.values())} == {"bfloat16"}
+    assert (loss.dtype, received.dtype) == (jnp.float32, jnp.int32)
+
+
+@pytest.mark.full
 def test_without_torch():
     script = (
         "from tek.jax.tests.experts import *; import sys; step(weights(), sets(None)); print('torch' in sys.modules)"
