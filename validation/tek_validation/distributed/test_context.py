@@ -60,6 +60,7 @@ CASES = {
     "thd-bottom-right": Case("thd", "padding_causal_bottom_right", _RAGGED, (50, 4, 0, 30, 21)),
     "thd-fp8-sink": Case(**_PACKED, queries=_RAGGED, options=_SINK, fp8=True),
     "a-rank-has-only-padding": Case(**_PACKED, queries=(8,), gap=56),
+    "no-sequences": Case(**_PACKED, queries=(), spare=16, options={"window_size": (6, 0)}),
     "no-tokens": Case(**_PACKED, queries=(0,)),
 }
 QUICK = ("window-sink", "padded", "bias", "thd-bottom-right", "thd-fp8-sink", "a-rank-has-only-padding")
@@ -186,12 +187,15 @@ def attend(rank, scheme, name, long=False):
         got[key] = comm.all_gather(got[key].movedim(axis, 0), None).wait()
         parts = [trial.dealt({key: want[key]}, index, *whose[1:])[key] for index in range(rank.size)]
         want[key] = torch.cat(parts, axis).movedim(axis, 0)
-    each = math.hypot(budgets.elementwise(case.dtype), budgets.accumulation(max(case.queries) + 64, narrow=False))
+    each = math.hypot(
+        budgets.elementwise(case.dtype), budgets.accumulation(max(case.queries, default=0) + 64, narrow=False)
+    )
     expect_near(
         rank, got, want, math.sqrt(6) * each + case.fp8 * math.sqrt(5) * budgets.quantization(QuantSpec("current"))
     )
 
 
+@pytest.mark.claim("te-2.19", 2994, untested="cuDNN's FP8 kernels: the FP8 forward pass is tek's own")
 @pytest.mark.claim("te-2.19", 3290, untested="FlashAttention 4: the backends are cuDNN and tek's own kernels")
 @pytest.mark.worlds(1, 2, 4)
 @pytest.mark.parametrize("name", [case(name, name, quick=name in QUICK) for name in CASES])

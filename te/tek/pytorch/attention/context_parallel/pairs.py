@@ -90,7 +90,8 @@ class Planner(NamedTuple):
         return (self.window, True) if right == 0 else None
 
     def _ragged(self, q: Span, k: Span, queries: Whole, keys: Whole) -> Pair | None:
-        if self.aligned and self.window[1] == 0 and q.chunks == k.chunks and k.number > q.number:
+        later = self.aligned and q.chunks == k.chunks and k.number > q.number
+        if not len(queries.lengths) or (later and self.window[1] == 0):
             return None
         rows, columns = queries.chunk(q.number, q.chunks), keys.chunk(k.number, k.chunks)
         packing = self.packing and (self.packing[0], min(self.packing[1], q.size), min(self.packing[2], k.size))
