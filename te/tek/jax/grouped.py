@@ -150,9 +150,9 @@ def layer_of(
         for trees in ((x,), (kernel,), (x, kernel, bias, sizes, q))
     )
     k, n = kernel.shape[:0:-1] if transposed else kernel.shape[1:]
-    default = jax.config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
+    default = jax.default_matmul_precision.value not in ("highest", "float32", "F32_F32_F32")
     tf32 = x.dtype == jnp.float32 and (default if precision is None else precision != jax.lax.Precision.HIGHEST)
-    dtypes = *dtypes_of(x, kernel, bias), jnp.dtype(x.dtype if dtype is None else dtype).name
+    dtypes = dtypes_of(x, kernel, bias) + (jnp.dtype(x.dtype if dtype is None else dtype).name,)
     return Layer(len(kernel), len(x), k, n, dtypes, axes, transposed, tf32)
 
 

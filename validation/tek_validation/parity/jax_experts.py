@@ -51,7 +51,8 @@ def train_grouped(
     """`Frontend.train` for a weight [G, N, K]. Each array of the state has a first dimension G."""
 
     def layer(arguments: Any, q: Any) -> jax.Array:
-        return grouped_dense(*arguments[:2], jnp.array(sizes), bias=arguments[2], quantizer_set=q)
+        x, kernel, bias = arguments
+        return grouped_dense(x, kernel, jnp.array(sizes), bias=bias, quantizer_set=q)
 
     def state(q: Any) -> Arrays:
         members, parts = (q.x, q.kernel, q.dgrad), {"scale": "scale", "history": "amax_history"}
@@ -81,6 +82,7 @@ def train_block(
 
 def replay_router(frontend: Adapter, recording: Recording) -> Arrays:
     """PyTorch's function takes the same arguments in the same order."""
+    options: list[Any]
     logits, *options = (recording.arrays[a["tensor"]] if isinstance(a, dict) else a for a in recording.case["args"])
 
     @jax.jit

@@ -60,7 +60,8 @@ def modelled(
 def _layer(frontend: Frontend, weight: np.ndarray, bias: np.ndarray) -> Any:
     """A `GroupedLinear` with the weight [G, N, K]."""
     weights, biases = frontend.put(np.ascontiguousarray(weight)), frontend.put(bias)
-    layer = te.GroupedLinear(len(weight), *weight.shape[:0:-1], params_dtype=weights.dtype, device=weights.device)
+    groups, n, k = weight.shape
+    layer = te.GroupedLinear(groups, k, n, params_dtype=weights.dtype, device=weights.device)
     for name, parameter in layer.named_parameters():
         parameter.data.copy_((weights if name.startswith("weight") else biases)[int(name.lstrip("weightbas"))])
     return layer

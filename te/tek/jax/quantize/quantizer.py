@@ -224,7 +224,7 @@ class Quantizer:
                 f"x has shape {x.shape}; accepted: [{self.n_groups}, rows, columns], or [rows, columns] with "
                 "group_sizes, and in both the last flatten_axis"
             )
-        sizes = None if stacked else integers("group_sizes", sizes, self.n_groups)
+        sizes = None if stacked else integers("group_sizes", sizes, self.n_groups or 1)
         results = self._cast(x, 0, options, groups={} if stacked else {"splits": sizes})
         made = [
             grouped_tensor(self.spec, side, copy_of(results, side), x.shape, sizes, dtype) for side in options.sides

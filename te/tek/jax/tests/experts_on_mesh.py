@@ -305,6 +305,15 @@ def fsdp():
     assert_same(found, (np.tile(y, (2, 1)), np.tile(dx, (2, 1)), 2 * dkernel, 2 * dbias))
 
 
+def experts_by_hand():
+    """Shards with different kernels and sizes share no amax."""
+    (x, kernel, bias, _), q = experts.problem(), experts.quantizers(CURRENT)
+    parts = (x, kernel, bias, q, experts.SIZES), (9 * x, 5 * kernel, bias, q, experts.SIZES[::-1])
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    function = jax.shard_map(experts.layer, mesh=mesh_of("all")[0], in_specs=P("e"), out_specs=P("e"))
+    assert_same(jax.jit(function)(*joined), np.concatenate([jax.jit(experts.layer)(*part) for part in parts]))
+
+
 def across_processes():
     """For each of two processes, between which the experts are divided. A bootstrap that differs fails in both."""
     arguments, index = (weights(TOKENS), sets(DELAYED)), jax.process_index()
@@ -383,6 +392,7 @@ FULL = {
     "features-explicit-axes": functools.partial(features_under_jit, "delayed", _EXPLICIT),
     "groups": groups_under_jit,
     "fsdp": fsdp,
+    "experts-by-hand": experts_by_hand,
 }
 
 if __name__ == "__main__":

@@ -112,6 +112,14 @@ def test_the_activation_is_written_only_in_copies():
     assert program.count("scaled_activation swiglu current") == 2 and program.count("grouped_quantize") == 4
 
 
+def test_a_policy_that_saves_the_products_multiplies_nothing_again():
+    def gemms(*names):
+        function = jax.checkpoint(block, policy=jax.checkpoint_policies.save_only_these_names(*names))
+        return str(jax.make_jaxpr(functools.partial(passes, function))(weights(), sets(CURRENT))).count("grouped gemm")
+
+    assert (gemms(), gemms("ffn1", "ffn2")) == (8, 6)
+
+
 @pytest.mark.full
 def test_strict_promotion_and_64_bits():
     function = functools.partial(passes, functools.partial(block, aux_loss_coeff=0.1, recv_capacity_per_rank=40))
