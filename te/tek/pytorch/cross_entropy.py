@@ -101,7 +101,7 @@ def _loss(
     overwrite = overwrite and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     target, options, ranks = _checked_target(inp, target), CrossEntropy(smoothing, mean, ignored, overwrite), None
     if group:
-        ranks = torch.distributed.distributed_c10d._resolve_process_group(group)
+        ranks = torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         agree(ranks, "parallel_cross_entropy", shape=inp.shape, label_smoothing=smoothing, ignore_idx=ignored)
         options = replace(options, shard=ranks.rank(), shards=ranks.size())
     return _CrossEntropy.apply(inp, target, options, ranks)

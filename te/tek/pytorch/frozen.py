@@ -61,7 +61,7 @@ def for_frozen(q: Quantizers, weight: Tensor) -> Quantizers:
     A quantizer that may not repeat itself, being a user's own or stochastic, still makes both copies at once.
     """
     caster = getattr(q.weight, "_caster_of_values", q.weight)
-    fresh = getattr(caster, "_fresh", caster)
+    fresh: Any = getattr(caster, "_fresh", caster)
     delayed = type(fresh) is Caster and fresh.state
     if q.backward_override or not (delayed or (_repeats(fresh) and any(fresh.forms))):
         return q

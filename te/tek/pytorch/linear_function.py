@@ -38,9 +38,8 @@ class Layer(NamedTuple):
     x_col: bool  # whether x needs a column copy
     x_plain: bool  # whether it is kept unquantized instead
     sink: Sink | None
-
-    # Whether the output's GEMM, and that of x's gradient, overlap a collective: see `parallel.sharded`.
-    chunks_fprop = chunks_dgrad = False
+    chunks_fprop: bool = False  # whether the output's GEMM overlaps a collective: see `parallel.sharded`
+    chunks_dgrad: bool = False  # and that of x's gradient
 
     def operands(self, copies: list[Tensor], weight: Tensor, bias: Tensor | None) -> tuple[Any, Any]:
         """The arguments of `multiply`, and what to save of the weight, which only x's gradient needs.

@@ -87,7 +87,8 @@ def follow_use(weight: Any) -> None:
     When it trains it gets the other back, as a model that loads it would.
     """
     quantizer: Any = None if getattr(weight, "_sharding", None) else getattr(weight, "_quantizer", None)
-    if not (getattr(quantizer, "_primary", False) and quantizer.columnwise_usage and isinstance(weight, Parameter)):
+    is_parameter = bool(isinstance(weight, Parameter))
+    if not (is_parameter and getattr(quantizer, "_primary", False) and quantizer.columnwise_usage):
         return
     trains = weight.requires_grad and (torch.is_grad_enabled() or bool(recompute.look_around()))
     if trains:

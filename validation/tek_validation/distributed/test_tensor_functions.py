@@ -57,6 +57,25 @@ def test_a_gather_gives_the_whole_tensors_quantized_copies(ranks, name):
     ranks.run(gather, name)
 
 
+def coalesced(rank):
+    """torch's manager starts the collectives at its exit, and the handles then only unpack."""
+    if rank.device.type == "cuda" and rank.backend != "nccl":
+        pytest.skip("gloo cannot coalesce a GPU's tensors")
+    quantizer, whole = quantizer_for(SPECS["mxfp8"]), randn(64 * rank.size, 96, device=rank.device, seed=0)
+    own = share(whole, 0, None)
+    with torch.distributed._coalescing_manager(rank.group):
+        got, handle = gather_along_first_dim(quantizer(own), rank.group, external_coalescing=True)
+        values, nothing = gather_along_first_dim(own, rank.group, external_coalescing=True)
+    assert handle.async_handle is None and nothing is None and torch.equal(values, whole)
+    handle.wait()
+    expect_same_copies(rank, got, quantizer(whole))
+
+
+@pytest.mark.worlds(2)
+def test_gathers_may_be_coalesced(ranks):
+    ranks.run(coalesced)
+
+
 def plain(rank, async_op):
     whole = torch.arange(rank.size * 12.0, device=rank.device).view(-1, 3, 2)
     gathered, first = gather_along_first_dim(share(whole, 0, None), rank.group, async_op)

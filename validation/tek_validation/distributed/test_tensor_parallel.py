@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 import tek.pytorch as te  # noqa: E402
 from tek.pytorch import ops  # noqa: E402
-from tek_validation.parity import sharding  # noqa: E402
+from tek_validation.parity import budgets, sharding  # noqa: E402
 from tek_validation.parity.sharding import BUILT_IN, RECIPES, Pair, budget, even_alone, expect_close  # noqa: E402
 
 WIDTH = 128
@@ -47,12 +47,16 @@ def batch(rank, rows, inner, outer, index=0):
 
 
 def compare(rank, pair, name, sizes, casts=0, call=None, steps=0, partial=(), own_call=None):
+    """`casts` is how often the model quantizes what it has computed: 0, 1 or more."""
     recipe = RECIPES[name]()
     for index in range(steps or 1 + (name in ("delayed", "requested"))):
         data = batch(rank, *sizes, index)
         expected, found = pair.expected(recipe, *data, call), pair.found(recipe, *data, own_call or call, partial)
         depth = max(len(data[0]) * 2, 2 * WIDTH * rank.size)
-        expect_close(rank, found, expected, budget(rank, recipe, depth, casts), exact_scales=not casts)
+        allowed = budget(rank, recipe, depth, casts == 1) * max(casts, 1) ** 0.5
+        if recipe and casts > 1:
+            allowed = sharding.deep_budgets(expected, pair.expected(None, *data, call), allowed)
+        expect_close(rank, found, expected, allowed, exact_scales=not casts)
 
 
 def linear_pair(rank, mode, options, width=WIDTH, **common):
@@ -171,7 +175,7 @@ def test_transformer_layer(ranks, recipe, scheme):
 
 
 VARIANTS = {
-    "decoder": {"layer_type": "decoder", "fuse_qkv_params": True},
+    "decoder": {"layer_type": "decoder"},
     "post-norm": {"output_layernorm": True},
     "normed residual": {"apply_residual_connection_post_layernorm": True},
     "parallel": {"parallel_attention_mlp": True},
@@ -185,7 +189,7 @@ def variant(rank, name, scheme):
         return model(x, encoder_output=x.flip(1) if name == "decoder" else None, **alibi)
 
     with scheme_of(rank, scheme) as options:
-        pair = transformer_pair(rank, options, bias=False, **VARIANTS[name])
+        pair = transformer_pair(rank, options, **{"fuse_qkv_params": True} | VARIANTS[name])
         compare(rank, pair, "none", (8, WIDTH, WIDTH), 8, call)
 
 
@@ -265,6 +269,81 @@ WAYS = ("reentrant", "checkpoint", "frozen", "main_grad", "cached", "recomputed 
 @pytest.mark.full
 def test_with_the_rest_of_the_runtime(ranks, way, recipe):
     ranks.run(runtime, way, recipe)
+
+
+def compiled(rank):
+    """Each of these gives another shape than it takes."""
+
+    def call(modules, x):
+        y, normalized = modules[0](x)
+        logits = modules[3](modules[2](modules[1](y)))
+        return te.parallel_cross_entropy(logits, target, dist_process_group=rank.group) * normalized.mean(-1)
+
+    x, target = batch(rank, 16, WIDTH, WIDTH)[0], torch.arange(32 * rank.size, device=rank.device).view(-1, 2)
+    options, runs = {"tp_group": rank.group, "sequence_parallel": True, **place(rank)}, []
+    gathered = {"return_layernorm_output": True, "return_layernorm_output_gathered": True}
+    torch.compiler.reset()
+    for function in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(rank.index)
+        first = te.LayerNormLinear(WIDTH, WIDTH * rank.size, parallel_mode="column", **options, **gathered)
+        second = te.Linear(WIDTH * rank.size, WIDTH, parallel_mode="row", **options)
+        head = ops.Linear(WIDTH, WIDTH, tensor_parallel_mode="column", sequence_parallel=True, device=rank.device)
+        modules = torch.nn.ModuleList([first, second, ops.Identity(), head]).to(x.dtype)
+        own, grad = sharding.share(x, 0, None), torch.ones_like(target, dtype=torch.float32)
+        runs.append([sharding.step(modules, RECIPES["delayed"](), own, grad, function) for _ in range(5)][-1])
+    expect_close(rank, runs[1], runs[0], 0)
+
+
+@pytest.mark.full
+@pytest.mark.worlds(2)
+def test_compiled_layers_and_loss_equal_eager(ranks):
+    ranks.run(compiled)
+
+
+def graphed(rank, name):
+    if rank.backend != "nccl":
+        pytest.skip("only NCCL's collectives can be captured")
+    with scheme_of(rank, "overlap") as options:
+        pair, recipe = mlp_pair(rank, options, True), RECIPES[name]()
+        sample = (sharding.share(batch(rank, 64, WIDTH, WIDTH)[0], 0, rank.group).requires_grad_(),)
+        pair.part = te.make_graphed_callables(
+            pair.part, sample, enabled=True, recipe=recipe, amax_reduction_group=rank.group
+        )
+        compare(rank, pair, name, (64, WIDTH, WIDTH), 1, steps=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.worlds(1, 2)
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+def test_cuda_graphs(ranks, recipe):
+    ranks.run(graphed, recipe)
+
+
+def mixed_precision(rank, name):
+    """FP32 parameters under `torch.autocast`, with the weights' gradients left for later."""
+
+    def call(model, x):
+        with torch.autocast(rank.device.type, torch.bfloat16):
+            return model(x.float()).to(x.dtype)
+
+    with scheme_of(rank, "overlap") as options:
+        for mode in ("column", "row"):
+            pair, sizes = linear_pair(rank, mode, options, delay_wgrad_compute=True)
+            for model in (pair.whole, pair.part):
+                model.float()
+            recipe, data = RECIPES[name](), batch(rank, 16, *sizes)
+            found, expected = pair.found(recipe, *data, call), pair.expected(recipe, *data, call)
+            for model in (pair.whole, pair.part):
+                model.backward_dw()
+            found["weight"] = pair.part.weight.grad
+            expected["weight"] = sharding.share(pair.whole.weight.grad, int(mode == "row"), rank.group)
+            expect_close(rank, found, expected, budgets.gemm(WIDTH, "bfloat16", narrow=True, fast=True) * 2)
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.parametrize("recipe", ["none", "current"])
+def test_torch_autocast_and_delayed_weight_gradients(ranks, recipe):
+    ranks.run(mixed_precision, recipe)
 
 
 def saved_bytes(rank):

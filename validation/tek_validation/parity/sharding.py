@@ -120,26 +120,42 @@ def step(model: Any, recipe: Any, x: Tensor, grad: Tensor, call: Any = None, gro
     y.backward(grad)
     results: dict[str, Any] = {"y": y.detach(), "x": x.grad}
     for name, parameter in model.named_parameters():
-        results |= {name: getattr(parameter, "main_grad", parameter.grad)} if parameter.requires_grad else {}
+        if (gradient := getattr(parameter, "main_grad", parameter.grad)) is not None:
+            results[name] = gradient
     for name, module in model.named_modules():
         tensors = module._state.tensors() if hasattr(module, "_state") else {}
         results |= {f"{name}.{key}": value.clone() for key, value in tensors.items()}
     return results
 
 
-def budget(rank: Any, recipe: Any, depth: int, casts: int = 0) -> float:
+def budget(rank: Any, recipe: Any, depth: int, recast: bool = False) -> float:
     """Ranks multiply the bytes that one process does, and differ only in how they round sums of `depth` terms.
 
-    A cast of a value that differs by e moves a share e / step of the codes by a step, which adds √(e·step). `casts` is
-    how many follow each other; together they add no more than the error of the recipe itself.
+    A cast of a value that differs by e moves a share e / step of the codes by a step, which adds √(e·step).
     """
     specs = _specs(recipe)
     narrow = any(budgets.is_narrow(spec, arch_of(rank.device)) for spec in specs)
     error = budgets.gemm(depth, dtype_name(dtype_on(rank.device)), narrow=narrow, fast=True) * math.sqrt(rank.size + 1)
     step = max(map(budgets.quantization, specs), default=0.0) * math.sqrt(12)
-    for _ in range(casts):
-        error = math.hypot(error, math.sqrt(min(error * step, step**2 / 6)))
-    return error
+    return math.hypot(error, math.sqrt(min(error * step, step**2 / 6))) if recast else error
+
+
+def deep_budgets(quantized: Results, unquantized: Results, rounding: float) -> dict[str, float]:
+    """After many casts, two runs may round independently. Each then lies as far from the unquantized result."""
+    allowed = {
+        name: math.sqrt(2) * budgets.propagated([_distance(quantized[name], exact)] * 2, exact.numel()) + rounding
+        for name, exact in unquantized.items()
+        if not _is_state(name)
+    }
+    return dict.fromkeys(quantized, max(allowed.values())) | allowed
+
+
+def _is_state(name: str) -> bool:
+    return "scale_" in name or "amax_" in name
+
+
+def _distance(got: Tensor, want: Tensor) -> float:
+    return float((got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-30))
 
 
 def recipe_error(recipe: Any) -> float:
@@ -155,13 +171,13 @@ def _specs(recipe: Any) -> list[Any]:
     return [scheme.x, scheme.weight, scheme.grad]
 
 
-def expect_close(rank: Any, found: Results, expected: Results, allowed: float, exact_scales: bool = False) -> None:
+def expect_close(rank: Any, found: Results, expected: Results, allowed: Any, exact_scales: bool = False) -> None:
+    """`allowed` is one relative error, or one for each result."""
     assert found.keys() == expected.keys(), sorted(found.keys() ^ expected.keys())
     for name, want in expected.items():
         got = found[name]
         assert got.shape == want.shape, f"{name} has shape {tuple(got.shape)}, expected {tuple(want.shape)}"
-        if exact_scales and ("scale_" in name or "amax_" in name):
+        if exact_scales and _is_state(name):
             rank.evidence.error(name, (got != want).sum(), 0)
         else:
-            size = want.double().norm().clamp(min=1e-30)
-            rank.evidence.error(name, (got.double() - want.double()).norm() / size, allowed)
+            rank.evidence.error(name, _distance(got, want), allowed[name] if isinstance(allowed, dict) else allowed)

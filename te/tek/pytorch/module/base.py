@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -207,6 +209,14 @@ class TransformerEngineBaseModule(Compilable):
 
     def module_setattr(self, name: str, value: Any) -> None:
         torch.nn.Module.__setattr__(self, name, value)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        self.tp_group = tp_group
+
+    def set_nccl_overlap_warning_if_tp(self) -> None:
+        """With one queue to the GPU, a collective that is launched before a GEMM also starts before it."""
+        if getattr(self, "tp_size", 1) > 1 and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
+            warnings.warn("set CUDA_DEVICE_MAX_CONNECTIONS=1, so that collectives overlap the GEMMs", stacklevel=2)
 
     def need_backward_dw(self) -> bool:
         return False

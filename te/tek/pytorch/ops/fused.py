@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tek.pytorch.dropout import dropout_add
 from tek.pytorch.fused_functions import Back, Front, mlp, norm_linear
+from tek.pytorch.linear_function import Layer
 from tek.pytorch.module import checks
 from tek.pytorch.norm_function import normalizer
 from tek.pytorch.ops.grouped import Grouped, GroupedMLP
@@ -59,6 +60,10 @@ class DropoutAdd(NamedTuple):
         return dropout_add(x, residual, self.dropout._rate())
 
 
+def _serves_again(layer: Layer, q: Any) -> bool:
+    return type(layer) is Layer and layer.q is q and not layer.sink
+
+
 #: Changes when plans are dropped.
 _generation = cached(object)
 
@@ -106,8 +111,8 @@ class Block:
         if not same or q1 is not last_q1 or q2 is not last_q2:
             front, back = self._describe(operands, q1, q2, operands[0] is x, residual)
             layers = [(front.layer, q1), *([(back.layer, q2)] if back else [])]
-            # Converted operands, sinks and the casters of quantized weights each belong to one call.
-            if all(map(operator.is_, operands, given)) and all(one.q is q and not one.sink for one, q in layers):
+            # Converted operands, sinks, collectives and the casters of quantized weights each belong to one call.
+            if all(map(operator.is_, operands, given)) and all(_serves_again(*pair) for pair in layers):
                 self.last = facts, q1, q2, front, back
         y, *further = mlp(*operands, front, back) if back else norm_linear(*operands[:5], front, None)
         if self.tap is not None:

@@ -97,7 +97,8 @@ class Gathered:
 
     def __init__(self, form: Form, side: str, own: Tensor, rows: int, cols: int, group: comm.Group, ring: bool) -> None:
         self.form, self._side, self.rows, self._cols, self._group = form, side, rows, cols, group
-        self._own, self._whole = own if form else own.reshape(rows, cols).contiguous(), None
+        self._own = own if form else own.reshape(rows, cols).contiguous()
+        self._whole: Tensor | None = None
         self._pending: comm.Pending | None = None
         ranks = comm.size(group)
         if form and not (ring or form.block or side == "col" or padded(form, rows) != rows):

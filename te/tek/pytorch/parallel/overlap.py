@@ -50,7 +50,8 @@ def initialize_ub(
     if not all(isinstance(mode, UserBufferQuantizationMode) for mode in quantization_modes or ()):
         raise TypeError(f"quantization_modes is {quantization_modes!r}; accepted: a list of UserBufferQuantizationMode")
     whole = set()
-    for table in ub_cfgs if isinstance(ub_cfgs, list | tuple) else [ub_cfgs]:
+    tables: Any = ub_cfgs if isinstance(ub_cfgs, list | tuple) else [ub_cfgs]
+    for table in tables:
         if not isinstance(table or {}, Mapping) or not all(isinstance(one, Mapping) for one in (table or {}).values()):
             raise TypeError(f"ub_cfgs is {ub_cfgs!r}; accepted: a dict of each GEMM's settings, or a list of those")
         for name, settings in (table or {}).items():

@@ -45,6 +45,11 @@ def _gather_and_cast(
     return getattr(caster, "whole", caster).cast(comm.all_gather(x, group).wait(), m, cols, row, col, None)
 
 
+def _divides(caster: Any, rows: int) -> bool:
+    """Whether a caster's row copy can be cut into shares of this many rows."""
+    return (caster is IDENTITY or isinstance(caster, Caster)) and is_aligned(caster.spec, "row", rows)
+
+
 class _Sharded(Layer):
     group: comm.Group
     sequence: bool
@@ -58,10 +63,6 @@ class _Sharded(Layer):
         """`dgrad_operands`, with a frozen weight's copy made once for all chunks."""
         gemm, weight = self.dgrad_operands(weight)
         return (gemm.gemm, gemm.column_copy(weight, self.n, self.k)) if type(gemm) is Frozen else (gemm, weight)
-
-    def _divides(self, caster: Any) -> bool:
-        """Whether a caster's row copy can be cut into the ranks' shares."""
-        return (caster is IDENTITY or isinstance(caster, Caster)) and is_aligned(caster.spec, "row", self.own_m)
 
 
 class _Gathering:
@@ -100,21 +101,26 @@ class _Gathering:
 class ColumnLayer(_Sharded):
     """The weight's rows are divided. Ranks read the same input, and sum its gradient."""
 
-    _saved: tuple[Form] | None = None  # how this rank's rows of x are saved, if the backward pass gathers them again
+    _saved: tuple[Form] | None  # how this rank's rows of x are saved, if the backward pass gathers them again
 
     @classmethod
     def of(cls, layer: Layer, group: comm.Group, sequence: bool, chunked: tuple[bool, bool]) -> Layer:
         """`layer` describes this rank's input."""
-        ranks, q, lead = comm.size(group) if sequence else 1, layer.q, layer.lead
-        x = _Gathering(q.x, group, layer.m, layer.k, layer.dtype, layer.x_col) if sequence else q.x
-        self = cls(q._replace(x=x), (lead[0] * ranks, *lead[1:]) if sequence else lead, layer.m * ranks, *layer[3:])
-        self.group, self.sequence, self.own_lead, self.own_m = group, sequence, lead, layer.m
-        self.chunks_fprop, self.chunks_dgrad = False, sequence and chunked[1] and self._divides(self.grad_caster())
+        own, saved = layer, None
         if sequence:
-            if layer.x_plain or (layer.x_col and x.casts_first):
-                self._saved = (None if layer.x_plain else q.x.spec,)
-            unkept = self._saved is not None or layer.weight_dtype is None
-            self.chunks_fprop = x.ring = chunked[0] and x.casts_first and unkept
+            ranks, x = comm.size(group), _Gathering(own.q.x, group, own.m, own.k, own.dtype, own.x_col)
+            if own.x_plain or (own.x_col and x.casts_first):
+                saved = (None if own.x_plain else own.q.x.spec,)
+            x.ring = chunked[0] and x.casts_first and (saved is not None or own.weight_dtype is None)
+            layer = own._replace(
+                q=own.q._replace(x=x),
+                lead=(own.lead[0] * ranks, *own.lead[1:]),
+                m=own.m * ranks,
+                chunks_fprop=x.ring,
+                chunks_dgrad=chunked[1] and _divides(own.grad_caster(), own.m),
+            )
+        self = cls(*layer)
+        self.group, self.sequence, self.own_lead, self.own_m, self._saved = group, sequence, own.lead, own.m, saved
         return self
 
     def multiply(self, x: Any, weight: Tensor, bias: Tensor | None, addend: Tensor | None = None) -> Tensor:
@@ -149,11 +155,11 @@ class RowLayer(_Sharded):
     @classmethod
     def of(cls, layer: Layer, group: comm.Group, sequence: bool, chunked: tuple[bool, bool]) -> Layer:
         ranks, lead = comm.size(group) if sequence else 1, layer.lead
-        self = cls(layer.q._replace(), *layer[1:])
+        fprop = sequence and chunked[0] and _divides(layer.q.x, layer.m // ranks)
+        dgrad = sequence and chunked[1] and layer.x_dtype is not None
+        self = cls(*layer._replace(chunks_fprop=fprop, chunks_dgrad=dgrad))
         self.group, self.sequence, self.own_m = group, sequence, layer.m // ranks
         self.own_lead = (lead[0] // ranks, *lead[1:]) if sequence else lead
-        self.chunks_fprop = sequence and chunked[0] and self._divides(layer.q.x)
-        self.chunks_dgrad = sequence and chunked[1] and layer.x_dtype is not None
         return self
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None = None) -> Tensor:
