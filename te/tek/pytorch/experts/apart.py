@@ -80,7 +80,7 @@ class LayersApart(GroupedLayer):
     ) -> tuple[Tensor, list[Any]]:
         weights, bias = self._split(parameters)
         results, kept = [], []
-        factors = None if scales is None else self._groups(scales.unsqueeze(-1))
+        factors = None if scales is None else self._groups(scales.reshape(-1, 1))
         for index, (layer, x, weight) in enumerate(
             zip(self._layers, self._groups(copies[0]), _each(weights), strict=True)
         ):

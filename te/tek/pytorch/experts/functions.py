@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.experts.layer import GroupedLayer, Scaling, operand
+from tek.pytorch.experts.rows import resized
 from tek.pytorch.linear_function import fast_apply, first_order
 
 
@@ -18,6 +19,7 @@ class Call(NamedTuple):
     out: Tensor | None
     scales: Tensor | None
     parameters: Sequence[Tensor]
+    lengthens: bool  # whether the layer has more rows than its input: see `rows`
 
     def forward(self, copies: list[Tensor]) -> tuple[Tensor, list[Any]]:
         return self.layer.forward(copies, self.parameters, self.splits, self.scales, self.out)
@@ -80,8 +82,16 @@ class _GroupedMLP(torch.autograd.Function):
 _linear, _mlp = fast_apply(_GroupedLinear), fast_apply(_GroupedMLP)
 
 
+def _lengthened(x: Tensor, call: Call) -> Tensor:
+    return resized(x, (call.layer.m, x.shape[-1])) if call.lengthens else x
+
+
+def _shortened(y: Tensor, x: Tensor, call: Call) -> Tensor:
+    return resized(y, (*x.shape[:-1], y.shape[-1])) if call.lengthens else y
+
+
 def grouped_linear(x: Tensor, call: Call) -> Tensor:
-    return _linear(call, x, call.scales, *call.parameters)
+    return _shortened(_linear(call, _lengthened(x, call), call.scales, *call.parameters), x, call)
 
 
 def grouped_mlp(x: Tensor, first: Call, how: Scaling, probs: Tensor | None, second: Call) -> Tensor:
@@ -90,4 +100,6 @@ def grouped_mlp(x: Tensor, first: Call, how: Scaling, probs: Tensor | None, seco
     # Under delayed scaling a second cast would have another scale.
     if how.recompute and (layer.weight_dtype is None or layer.q.x.state or layer.q.backward_override):
         how = how._replace(recompute=False)
-    return _mlp(first, how, second, x, probs, second.scales, *first.parameters, *second.parameters)
+    probs = resized(probs, (layer.m,)) if first.lengthens and probs is not None else probs
+    y = _mlp(first, how, second, _lengthened(x, first), probs, second.scales, *first.parameters, *second.parameters)
+    return _shortened(y, x, first)

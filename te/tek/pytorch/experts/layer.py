@@ -172,7 +172,8 @@ class GroupedLayer:
         if self.scales_dtype is None:
             return None
         (lead, groups, n, _), grad = self.sizes, plain(grad, "the gradient")
-        return UNQUANTIZED.fprop.multiply(grad, saved[2], saved[0], (lead, groups, 1, n), self.scales_dtype).view(lead)
+        column = UNQUANTIZED.fprop.multiply(grad, saved[2], saved[0], (lead, groups, 1, n), self.scales_dtype)
+        return column.view(saved[1].shape)
 
     def backward(self, grad: Tensor, saved: Sequence[Any], count: int) -> tuple[Any, Any, Sequence[Any]]:
         """The gradients of x, of the scales, and of the `count` parameters."""

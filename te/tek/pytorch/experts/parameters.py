@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.optim.optimizer import _foreach_supported_types
 
 from tek.common.recipe import Float8CurrentScaling
 from tek.pytorch.model_init import ModelInit
@@ -35,6 +36,10 @@ class StackedParameter(Parameter):
         return list(self.detach().unbind())
 
     quantized_tensors = property(split_into_quantized_tensors)
+
+
+# torch's optimizers would otherwise update all of a model's parameters one by one.
+_foreach_supported_types.append(StackedParameter)
 
 
 class Parameters(NamedTuple):

@@ -1,8 +1,9 @@
 """What the module `GroupedLinear` and the op of that name share."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,12 +12,12 @@ from torch.nn import Parameter
 from tek.common.roles import QuantizerRole
 from tek.pytorch.capture import capture
 from tek.pytorch.compiled.recorder import recorder
-from tek.pytorch.custom_recipes.answers import linear_roles
 from tek.pytorch.experts import parameters, quantizers
 from tek.pytorch.experts.apart import LayersApart
 from tek.pytorch.experts.functions import Call
 from tek.pytorch.experts.layer import GroupedLayer
 from tek.pytorch.experts.parameters import Parameters, StackedParameter
+from tek.pytorch.experts.rows import resized
 from tek.pytorch.experts.sink import ForeignSink, GroupedSink
 from tek.pytorch.mode import local
 from tek.pytorch.module.weighted import Initializer, WeightedModule
@@ -52,27 +53,35 @@ class GroupedModule(WeightedModule):
     def _names(self, stem: str, single: bool) -> list[str]:
         return [stem] if single else [f"{stem}{index}" for index in range(self._num_gemms)]
 
-    def _create_parameters(self, single_weight: bool, single_bias: bool, dtype: torch.dtype, device: Any) -> None:
+    def _create_parameters(
+        self, single_weight: bool, single_bias: bool, dtype: torch.dtype, device: Any, in_turn: bool
+    ) -> None:
+        """An optimizer's saved state follows the parameters' order. With `in_turn`, each bias follows its weight."""
         self.single_grouped_weight, self.single_grouped_bias = bool(single_weight), bool(single_bias)
         self.weight_names = self._names("weight", single_weight)
         self.bias_names = self._names("bias", single_bias and self.use_bias)
-        shapes = dict.fromkeys(self.weight_names, (self.out_features, self.in_features))
-        for name, shape in (shapes | dict.fromkeys(self.bias_names * self.use_bias, (self.out_features,))).items():
+        self._exact_rows: set[int] = set()  # see `experts.rows`
+        separate = [self._names(stem, False) for stem in ("weight", "bias")[: 1 + self.use_bias]]
+        used = self._operand_names()
+        for name in itertools.chain(*(zip(*separate, strict=True) if in_turn else separate), filter(str.isalpha, used)):
             kind, lead = (StackedParameter, (self._num_gemms,)) if name.isalpha() else (Parameter, ())
-            setattr(self, name, kind(torch.empty(*lead, *shape, dtype=dtype, device=device)))
+            shape = *lead, self.out_features, *[self.in_features] * name.startswith("weight")
+            self.register_parameter(
+                name, kind(torch.empty(shape, dtype=dtype, device=device)) if name in used else None
+            )
         self._mark_delayed()
 
     def _stack(self, stem: str) -> None:
         """Turn the experts' parameters into one, which takes the first one's attributes."""
         names = self._names(stem, False)
-        each = [self._parameters.pop(name) for name in names]
+        each = [self.get_parameter(name) for name in names]
         stacked = torch.stack([plain(x, name).detach() for x, name in zip(each, names, strict=True)])
-        made = StackedParameter(stacked, any(x is not None and x.requires_grad for x in each))
+        made = StackedParameter(stacked, any(x.requires_grad for x in each))
         vars(made).update(
             {key: value for key, value in vars(each[0]).items() if not key.startswith(("_", "partition_"))}
         )
         vars(self).update({f"{stem}_names": [stem], f"single_grouped_{stem}": True, "_known": ()})
-        self._parameters[stem] = made
+        self._parameters.update(dict.fromkeys(names), **{stem: made})
 
     def _make_grouped(self) -> None:
         if self.weight_names != ["weight"]:
@@ -118,6 +127,18 @@ class GroupedModule(WeightedModule):
         for stem, names in (("weight", self.weight_names), ("bias", self.bias_names))[: 1 + self.use_bias]:
             parameters.regroup(state_dict, prefix + stem, self._num_gemms, names == [stem], assigns)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._keep_stacked()
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._keep_stacked()
+        return self
+
+    def _keep_stacked(self) -> None:
+        """`to_empty`, and loading with `assign`, make parameters of the plain class."""
+        for parameter in map(self._parameters.get, ("weight", "bias")):
+            if type(parameter) is Parameter:
+                parameter.__class__ = StackedParameter
 
     def extra_repr(self) -> str:
         features = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -126,9 +147,10 @@ class GroupedModule(WeightedModule):
     def _operand_names(self) -> list[str]:
         return self.weight_names + self.bias_names if self.use_bias else self.weight_names
 
-    def _linear_roles(self, fwd: bool) -> list[QuantizerRole]:
-        """One expert's. All have the same."""
-        return [QuantizerRole("grouped_linear", one.tensor_type, one.name) for one in linear_roles(self.name, fwd, 1)]
+    def _linear_roles(self, fwd: bool) -> list[QuantizerRole | None]:
+        """One expert's. All have the same, and none quantizes its output or its input's gradient."""
+        kinds = ("input", "weight") if fwd else ("grad_output",)
+        return [*(QuantizerRole("grouped_linear", kind, self.name or "") for kind in kinds), None]
 
     def register_wgrad_accumulation_and_reduce_hooks(
         self, wgrad_accumulation_and_reduce_hook: Callable[[], Any]
@@ -198,8 +220,9 @@ class GroupedModule(WeightedModule):
         is_first_microbatch: bool | None = None,
         scales: Tensor | None = None,
         buffers: tuple[Any, Any] = (None, None),
+        rows: int = 0,
     ) -> Call:
-        """A call on checked arguments, for an input with the leading dimensions of `inp`.
+        """A call on checked arguments, for an input with the leading dimensions of `inp`, or lengthened to `rows`.
 
         `dtypes` are the output's type and that of the input's gradient, if one is wanted. `buffers` take those two.
         """
@@ -208,7 +231,8 @@ class GroupedModule(WeightedModule):
             follow_use(weight)
         if recorder.active:
             recorder.refuse()
-        tensors, lead = tensors if self.apply_bias else tensors[: p.weights], tuple(inp.shape)[:-1]
+        tensors, lead = tensors if self.apply_bias else tensors[: p.weights], (rows,) if rows else tuple(inp.shape)[:-1]
+        scales = resized(scales, lead) if rows and scales is not None else scales
         x_dtype, weight_dtype = x_dtype if training else None, p.dtype if training and p.trains_weights else None
         bias_dtype = p.trained_bias if training and self.apply_bias else None
         scales_dtype = scales.dtype if training and scales is not None and scales.requires_grad else None
@@ -224,7 +248,7 @@ class GroupedModule(WeightedModule):
                 not weight_dtype or ((p.quantized or data.MANAGED in vars(self)) and is_first_microbatch is None)
             ):
                 layer.defer_weight_columns()
-        return Call(layer, splits, buffers[0], scales, tensors)
+        return Call(layer, splits, buffers[0], scales, tensors, rows > 0)
 
     def _each(self, inp: Tensor, is_first_microbatch: bool | None, needed: bool) -> list[Any]:
         """Each expert's own quantizers; none if they are not `needed`, and `tek.debug` has changed none."""

@@ -12,6 +12,7 @@ from tek.pytorch.device import DEFAULT_DEVICE, resolve_device
 from tek.pytorch.experts.functions import grouped_linear
 from tek.pytorch.experts.layer import operand
 from tek.pytorch.experts.parameters import output_type
+from tek.pytorch.experts.rows import planned_rows
 from tek.pytorch.experts.splits import as_splits, destination
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
@@ -77,7 +78,7 @@ class GroupedLinear(GroupedModule):
         self._divide_among(tp_group, tp_size, sequence_parallel, ())
         self._divide(in_features, out_features, parallel_mode)
         dtype, place = checks.parameter_type(params_dtype), resolve_device(device)
-        self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, place)
+        self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, place, True)
         for absent in () if self.use_bias else self.bias_names:
             setattr(self, absent, torch.empty(0, dtype=dtype, device=place))
         self.reset_parameters()
@@ -95,10 +96,10 @@ class GroupedLinear(GroupedModule):
 
     def _mark_parallel(self) -> None:
         row = self.parallel_mode == "row"
-        for name in self._operand_names():
-            if name.startswith("weight") or self.parallel_mode == "column":
+        for name in self._operand_names() if self.parallel_mode else ():
+            if name.startswith("weight") or not row:
                 mark_divided(self._parameters.get(name), row + name.isalpha())
-            elif row:
+            else:
                 mark(self._parameters.get(name), sequence_parallel=self.sequence_parallel)
 
     def set_tensor_parallel_attributes(self, defer_init: bool = False) -> None:
@@ -130,9 +131,9 @@ class GroupedLinear(GroupedModule):
             dgrad_out = destination("dgrad_out", dgrad_out, shape, inp.dtype, p.device)
         self.__dict__.update(forwarded_at_least_once=True, fp8=bool(local.autocast.key))
         dtypes = dtype, inp.dtype if inp.requires_grad else None
-        return grouped_linear(
-            inp, self._call(inp, operands, dtypes, splits, is_first_microbatch, None, (out, dgrad_out))
-        )
+        rows = planned_rows(inp, self._exact_rows) if out is None and dgrad_out is None else 0
+        call = self._call(inp, operands, dtypes, splits, is_first_microbatch, None, (out, dgrad_out), rows)
+        return grouped_linear(inp, call)
 
     def _result(self, inp: Any, m_splits: Any, is_first_microbatch: Any, out: Any, dgrad_out: Any) -> Result | str:
         if out is not None or dgrad_out is not None or isinstance(inp, GroupedTensor):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tek.pytorch.experts.functions import grouped_mlp
 from tek.pytorch.experts.layer import Scaling
+from tek.pytorch.experts.rows import planned_rows
 from tek.pytorch.experts.splits import row_factors
 from tek.pytorch.module import checks
 from tek.pytorch.ops.wiring import Link
@@ -50,10 +51,10 @@ class GroupedMLP(NamedTuple):
         if not (first._grouped_quantizers(x.device, None) and second._grouped_quantizers(x.device, None)):
             return self._apart(x, slots, kwargs)
         probs = row_factors("scales", slots[scaled[0]], x.shape[:-1], x.device) if scaled else None
-        call = first._prepared(x, front, (dtype, x.dtype if x.requires_grad else None), extra, keywords)
+        rows = 0 if keywords or last_keywords else planned_rows(x, first._exact_rows)
+        call = first._prepared(x, front, (dtype, x.dtype if x.requires_grad else None), extra, keywords, rows)
         needed = call.layer.trains or (probs is not None and probs.requires_grad)
-        last = second._prepared(x, back, (dtype, dtype if needed else None), last_extra, last_keywords)
+        last = second._prepared(x, back, (dtype, dtype if needed else None), last_extra, last_keywords, rows)
         recompute = bool(scaled) and activation.activation_recompute_in_mlp
-        return grouped_mlp(
-            x, call, Scaling(activation._kind(), activation.glu_interleave_size or 0, recompute), probs, last
-        )
+        how = Scaling(activation._kind(), activation.glu_interleave_size or 0, recompute)
+        return grouped_mlp(x, call, how, probs, last)

@@ -55,6 +55,7 @@ def test_both_forms_start_alike_and_give_the_same(device, name):
         torch.manual_seed(1)
         layers.append(te.GroupedLinear(3, WIDTH, WIDTH, params_dtype=torch.bfloat16, device=device, **form))
     separate, single = layers
+    assert list(separate.state_dict())[:3] == ["weight0", "bias0", "weight1"]  # as in TE, for optimizers' saved states
     assert list(single.state_dict()) == ["weight", "bias", "_extra_state"]
     assert_same(single.weight.split_into_quantized_tensors(), [getattr(separate, f"weight{i}") for i in range(3)])
     assert_same(*(step(layer, name and RECIPES[name](), device) for layer in layers))
@@ -80,7 +81,7 @@ def test_make_grouped_weights(device):
     layer = make(device)
     want = step(layer, None, device)
     layer.make_grouped_weights()
-    assert layer.single_grouped_weight and layer.weight.shape == (3, WIDTH, WIDTH) and not hasattr(layer, "weight0")
+    assert layer.single_grouped_weight and layer.weight.shape == (3, WIDTH, WIDTH) and layer.weight0 is None
     assert_same(step(layer, None, device), want)
 
 
@@ -358,6 +359,7 @@ def test_copies_pickles_and_the_meta_device(device, form):
     empty = te.GroupedLinear(3, WIDTH, 48, device="meta", **form)
     assert empty(torch.empty(ROWS, WIDTH, device="meta"), SIZES).shape == (ROWS, 48)
     empty.to_empty(device=device).reset_parameters()
+    assert not form or empty.weight.num_tensors == 3
     assert 0.02 < getattr(empty, empty.weight_names[-1]).std() < 0.026
 
 
@@ -487,3 +489,40 @@ def test_general_grouped_gemm(device):
     near(got | {f"bias{i}": one for i, one in enumerate(db)}, want)
     with pytest.raises(ValueError, match="B has 2 entries; accepted: a list of 3"):
         general_grouped_gemm(weights, inputs[:2], dw, nothing, torch.float32)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, te.optimizers.FusedAdam])
+def test_optimizers_treat_both_forms_alike(device, kind):
+    layers = make(device), make(device, **SINGLE)
+    for layer in layers:
+        optimizer = kind(layer.parameters(), 0.01)
+        for index in range(2):
+            step(layer, current(), device, index)
+            optimizer.step()
+    assert not torch.equal(layers[0].weight2, make(device).weight2)
+    assert_same(layers[1].weight[2], layers[0].weight2)
+
+
+def test_inference_mode_two_calls_and_two_backward_passes(device):
+    layer, (x, grad) = make(device), batch(device)
+    forward = inside(current(), lambda x: layer(x, [7, 13, 12], is_first_microbatch=False))
+    with torch.inference_mode():
+        y = forward(x)
+    once = results(layer, forward, x, grad)
+    assert_same(once["y"], y.clone())
+    layer.zero_grad()
+    both = forward(x) + forward(x)
+    for _ in range(2):
+        both.backward(grad, retain_graph=True)
+    assert_same(layer.weight1.grad, 4 * once["weight1"])
+
+
+def test_a_single_quantized_weight_compiles_and_converts(device):
+    torch._dynamo.reset()
+    with te.quantized_model_init(recipe=current()):
+        layer = make(device, **SINGLE)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same(step(layer, current(), device, call=compiled), step(layer, current(), device))
+    values = layer.weight.float()
+    assert isinstance(layer.float().weight, GroupedTensor) and layer.weight.dtype is torch.float32
+    assert_same(layer.weight.float(), values)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import tek.pytorch as te
 from tek.common import recipe as recipes
-from tek.pytorch import ops
+from tek.pytorch import ops, runner
 from tek.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
 from tek.pytorch.tests import test_grouped_linear as module
 from tek.pytorch.tests.support import RECIPES, WIDTH, assert_same, batch, delayed, inside, randn, results
@@ -195,3 +195,24 @@ def test_compiled_and_graphed(device):
         assert_same(step(traced, recipe, device, index, compiled, sizes), want)
         assert_same(step(graphed, recipe, device, index, sizes=sizes), want)
     assert_same(step(copy.deepcopy(plain), recipe, device), step(plain, recipe, device))
+
+
+@pytest.mark.parametrize("name", [None, "current"])
+@pytest.mark.parametrize("kind", ["module", "mlp"])
+def test_ever_new_numbers_of_rows_share_their_plans(device, monkeypatch, kind, name):
+    model, planned, original = module.make(device) if kind == "module" else mlp(device), [], runner.Program.__init__
+
+    def run(model, rows):
+        x, grad = batch(device, rows=rows)
+        sizes, probs = [5, rows - 5, 0], randn(rows, 1, device=device, dtype=torch.float32).requires_grad_()
+        extra = (sizes,) if kind == "module" else (sizes, probs, sizes, probs)
+        forward = inside(RECIPES[name](), model) if name else model
+        return results(model, lambda x: forward(x, *extra), x, grad) | {"probs": probs.grad}
+
+    want = run(copy.deepcopy(model), 41)
+    for rows in range(20, 29):
+        run(model, rows)
+    monkeypatch.setattr(runner.Program, "__init__", lambda *a, **k: planned.append(a) or original(*a, **k))
+    assert_same(run(model, 41), want)
+    run(model, 77)
+    assert not planned

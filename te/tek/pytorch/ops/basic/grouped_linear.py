@@ -12,6 +12,7 @@ from tek.pytorch.device import resolve_device
 from tek.pytorch.experts.functions import Call, grouped_linear
 from tek.pytorch.experts.layer import operand
 from tek.pytorch.experts.parameters import Parameters, output_type
+from tek.pytorch.experts.rows import planned_rows
 from tek.pytorch.experts.splits import as_splits, destination, row_factors
 from tek.pytorch.mode import MODES, Mode, local
 from tek.pytorch.module import checks
@@ -66,7 +67,7 @@ class GroupedLinear(WithExtras, WithParameters, GroupedModule):
         self.num_extra_inputs, self._method = 1 + bool(scale_bias and bias), _AS_IN_TORCH
         if (dtype := torch.get_default_dtype() if dtype is None else dtype) not in FLOAT_TYPES:
             raise TypeError(f"dtype is {dtype!r}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
-        self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, resolve_device(device))
+        self._create_parameters(single_grouped_weight, single_grouped_bias, dtype, resolve_device(device), False)
         for absent in () if self.use_bias else self.bias_names:
             self.register_parameter(absent, None)
         GroupedModule.reset_parameters(self)
@@ -112,7 +113,7 @@ class GroupedLinear(WithExtras, WithParameters, GroupedModule):
             x = plain(x, "input").to(operands[1].dtype)
         return x, operands, output_type(x, operands[1])
 
-    def _prepared(self, x: Tensor, operands: Any, dtypes: Any, extra: Sequence[Any], keywords: Any) -> Call:
+    def _prepared(self, x: Tensor, operands: Any, dtypes: Any, extra: Sequence[Any], keywords: Any, rows: int) -> Call:
         """`_call`, given the extra inputs and the keywords as they came."""
         p, lead, buffers = operands[1], tuple(x.shape)[:-1], [None, None]
         splits = as_splits("split_sizes", extra[0], p.groups, x.numel() // x.shape[-1], p.device)
@@ -122,14 +123,15 @@ class GroupedLinear(WithExtras, WithParameters, GroupedModule):
             for index, (key, width, dtype) in enumerate(wanted):
                 if keywords.get(key) is not None:
                     buffers[index] = destination(key, keywords[key], (*lead, width), dtype, p.device)  # type: ignore[call-overload]
-        return self._call(x, operands, dtypes, splits, None, scales, (buffers[0], buffers[1]))
+        return self._call(x, operands, dtypes, splits, None, scales, (buffers[0], buffers[1]), rows)
 
     def _run(self, x: Tensor, *extra: Any, **keywords: Any) -> Tensor:
         x, operands, dtype = self._input(x)
         if x.is_meta:
             return self._like(x)
         dtypes = dtype, x.dtype if x.requires_grad else None
-        return grouped_linear(x, self._prepared(x, operands, dtypes, extra, keywords))
+        rows = 0 if keywords else planned_rows(x, self._exact_rows)
+        return grouped_linear(x, self._prepared(x, operands, dtypes, extra, keywords, rows))
 
     def _like(self, x: Tensor, *extra: Tensor) -> Tensor:
         dtype = checks.autocast_type(x) or getattr(self, self.weight_names[0]).dtype
@@ -147,7 +149,7 @@ class GroupedLinear(WithExtras, WithParameters, GroupedModule):
     ) -> tuple[Tensor, list[tuple[()]]]:
         (x, operands, dtype), wanted = self._input(input_), basic_op_ctxs[0].requires_grad
         with torch.set_grad_enabled(wanted):
-            call = self._prepared(x, operands, (dtype, x.dtype), basic_op_extra_inputs[0], basic_op_kwargs[0])
+            call = self._prepared(x, operands, (dtype, x.dtype), basic_op_extra_inputs[0], basic_op_kwargs[0], 0)
         y, saved = call.forward(call.layer.cast(x, call.splits))
         basic_op_ctxs[0].layer = call.layer
         self.fuser_forward_save_ctx(
