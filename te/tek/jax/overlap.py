@@ -17,6 +17,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tek.jax.arrays import JAX
+from tek.jax.autodiff import first_order
 from tek.jax.cpp_extensions import CollectiveOp, CollectiveOpSet
 from tek.jax.cublas import plus
 from tek.jax.gemm import Copy, Gemm, matmul
@@ -36,7 +37,7 @@ class Overlap(NamedTuple):
 
     ops: CollectiveOpSet
     axes: tuple[str, ...]
-    count: int  # of the shards along them
+    shards: int  # along them
     tokens: tuple[int, ...]
     sequence: int
 
@@ -68,7 +69,7 @@ def overlap_of(ops: CollectiveOpSet, tokens: tuple[int, ...], batch_first: bool)
 
 class Ring(NamedTuple):
     axes: tuple[str, ...]
-    count: int  # of the shards along them
+    shards: int  # along them
     op: CollectiveOp
     operand: int  # the one whose sequence is gathered, or scattered in the result
     dim: int  # of the sequence in that operand. If it is summed, the other operand has it too, undivided.
@@ -182,14 +183,14 @@ class _Overlapped:
         # Gathering, the axes stay on the other operand's features. Scattering, they stay on the summed dimensions.
         for index, own in enumerate(held):
             for place, names in enumerate(own):
-                free = place < described[index].lead
-                if free if op.is_reduce_scatter else index == moving or not free:
+                summed = place >= described[index].lead
+                if not summed if op.is_reduce_scatter else summed or index == moving:
                     own[place] = tuple(name for name in names if name not in axes)
         units = [list(operand.units) for operand in described]
         units[moving][dim] //= count
         sizes = units[0][:lead] + units[1][:-depth], list(map(math.gcd, units[0][lead:], units[1][-depth:]))
         wanted = [tuple(name for name in names if name not in axes) for names in wanted]
-        free, k, scattered = division_of(mesh, *held, wanted, *sizes)
+        free, k, scattered = division_of(mesh, held[0], held[1], wanted, *sizes)
         final, taken = (
             [own + more for own, more in zip(free, scattered, strict=True)],
             [free[:lead] + k, free[lead:] + k],
@@ -239,7 +240,7 @@ def _fits(gemm: Gemm, ring: Ring, a: Copy, b: Copy, shape: tuple[int, ...]) -> b
     own = described[ring.operand]
     units = [x.units[ring.dim - len(own.shape)] for x in described] if ring.dim >= own.lead else [own.units[ring.dim]]
     stored = a["data"].shape[: -gemm.depth] + b["data"].shape[: -gemm.depth]
-    return stored == shape and not any(count % ring.count for count in units)
+    return stored == shape and not any(count % ring.shards for count in units)
 
 
 def ring_matmul(ring: Ring, gemm: Gemm, a: Copy, b: Copy, shape: tuple[int, ...], *addends: Any) -> jax.Array:
@@ -261,7 +262,7 @@ def rings_of(overlap: Overlap | None, m: tuple[int, ...], features: tuple[int, i
     if overlap is None or m != overlap.tokens:
         return [None] * 3
     forward, backward, at = overlap.ops.forward, overlap.ops.backward, overlap.sequence
-    ring, moving = functools.partial(Ring, overlap.axes, overlap.count), int(forward.is_reduce_scatter)
+    ring, moving = functools.partial(Ring, overlap.axes, overlap.shards), int(forward.is_reduce_scatter)
     kernel = ring(CollectiveOp.ALL_GATHER, moving, features[moving] + at)
     return [ring(forward, 0, at), *([None] * 2 if backward.is_none else (ring(backward, 0, at), kernel))]
 
@@ -280,7 +281,7 @@ def unquantized(overlap: Overlap, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _unquantized_backward(overlap: Overlap, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (x, kernel), lead = saved, len(overlap.tokens)
+    (x, kernel, grad), lead = first_order((*saved, grad)), len(overlap.tokens)
     _, of_x, of_kernel = rings_of(overlap, overlap.tokens, (x.ndim - lead, grad.ndim - lead))
     return _times(of_x, grad, kernel, grad.ndim - lead), _times(of_kernel, turned(x, lead), turned(grad, lead), lead)
 

@@ -48,8 +48,8 @@ class Shard:
         diagonal = kv.starts - q.starts + (kv.lengths - q.lengths) * options.bottom_right
         self.seen: Band = diagonal - left, diagonal + right
         fixed = not (settings.slots or (self.described and options.bottom_right))
-        diagonal = (whole[1] - whole[0]) * options.bottom_right
-        self.steps = schedule(self.order, self.tokens, (diagonal - left, diagonal + right) if fixed else None)
+        shift = (whole[1] - whole[0]) * options.bottom_right
+        self.steps = schedule(self.order, self.tokens, (shift - left, shift + right) if fixed else None)
 
     def own(self, by_rank: tuple[Any, ...]) -> Any:
         """This rank's entry, which is a constant where all ranks agree."""

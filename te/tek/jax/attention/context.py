@@ -35,14 +35,15 @@ def _encoded(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return JAX.encode_fp8(wide / step, "e4m3"), step
 
 
-def _decoded(codes: jax.Array, step: jax.Array, dtype: Any) -> jax.Array:
+def _decoded(encoded: tuple[jax.Array, jax.Array], dtype: Any) -> jax.Array:
+    codes, step = encoded
     return (JAX.decode_fp8(codes, "e4m3") * step).astype(dtype)
 
 
 def _visitors(shard: Shard, inputs: Named, ring: bool) -> Iterator[tuple[int, Named]]:
     """Each distance with the keys and values of the rank that is so far behind. Under FP8 they travel as codes."""
     fp8, dtype = shard.settings.options.fp8, inputs["k"].dtype
-    own = {name: _encoded(inputs[name]) if fp8 else inputs[name] for name in "kv"}
+    own: dict[str, Any] = {name: _encoded(inputs[name]) if fp8 else inputs[name] for name in "kv"}
     held, last = own if ring else lax.all_gather(own, shard.axes), 0
     for distance in shard.steps:
         if ring:  # no transfer waits for a computation, so XLA can run them together
@@ -51,7 +52,7 @@ def _visitors(shard: Shard, inputs: Named, ring: bool) -> Iterator[tuple[int, Na
             source = (shard.rank - distance) % shard.order.ranks
             found = jax.tree.map(lambda x, source=source: x[source], held) if distance else own
         last = distance
-        yield distance, {name: _decoded(*x, dtype) if fp8 else x for name, x in found.items()}
+        yield distance, {name: _decoded(x, dtype) if fp8 else x for name, x in found.items()}
 
 
 def _share(lse: jax.Array, total: jax.Array) -> jax.Array:
@@ -62,7 +63,7 @@ def _share(lse: jax.Array, total: jax.Array) -> jax.Array:
 def _forward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
     options, dtype = shard.settings.options, inputs["q"].dtype
     wanted = results_of(options, inputs, False)
-    rounded = {name: _decoded(*_encoded(inputs[name]), dtype) for name in "qkv" if options.fp8}
+    rounded = {name: _decoded(_encoded(inputs[name]), dtype) for name in "qkv" if options.fp8}
     q, out = rounded.get("q", inputs["q"]), jnp.zeros(wanted["out"].shape, jnp.float32)
     lse, top = jnp.full(wanted["lse"].shape, -math.inf, jnp.float32), jnp.full(wanted["lse"].shape[:2], -math.inf)
     for distance, keys in _visitors(shard, inputs, ring):

@@ -23,7 +23,8 @@ def context_of(q: jax.Array, packed: bool, strategy: Any, balanced: Any, axis: A
     """None if the axis has one device, or is not in the mesh."""
     ring = member(CPStrategy, "context_parallel_strategy", strategy) is CPStrategy.RING
     stripe = int(packed) if stripe_size is None else checks.count("stripe_size", stripe_size)
-    if not isinstance(axis, str | tuple | list | None):
+    axis = tuple(axis) if isinstance(axis, list) else axis
+    if not isinstance(axis, str | tuple | None):
         raise TypeError(f"context_parallel_axis is {axis!r}; accepted: the name of a mesh axis, or a tuple of names")
     mesh = jax.sharding.get_abstract_mesh()
     sizes = {**jax.typeof(q).sharding.mesh.shape, **legacy_mesh().shape, **mesh.shape}
