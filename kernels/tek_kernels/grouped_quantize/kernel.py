@@ -9,7 +9,8 @@ import triton.language as tl
 
 from tek_kernels.grouped_quantize.schedule import STRIPE, locate, report_measured, wait_until_measured
 from tek_kernels.grouped_quantize.source import prefetch, produce
-from tek_kernels.pieces.numbers import divide, narrow, round_to
+from tek_kernels.pieces.numbers import divide, narrow, round_to, tile_amax
+from tek_kernels.pieces.overlap import admit_next, wait_for_earlier
 from tek_kernels.pieces.store import measure_tile, quantizing_store, scale_from_amax
 from tek_kernels.pieces.sums import store_column_sums
 from tek_kernels.pieces.tile import store_tile
@@ -34,7 +35,7 @@ def _publish(state: tl.tuple, copies: tl.tuple, group: tl.tensor, sizes: tl.tupl
             if SPEC.scaling == "delayed":
                 tl.store(copies[side][1] + group, divide(1.0, tl.load(state[0] + group * sizes[2])))
             elif SPEC.scaling == "current":
-                tl.store(copies[side][1] + group, scale_from_amax(tl.load(state[3] + group), SPEC, JOB.cap)[1])
+                tl.store(copies[side][1] + group, scale_from_amax(tl.load(state[3] + group * sizes[2]), SPEC, JOB.cap)[1])
             elif not SPEC.row_scaled:
                 tl.store(copies[side][2] + group, tl.load(state[3 - side * SPEC.two_amaxes] + group))
             elif side == 1:
@@ -90,7 +91,6 @@ def _quantize(
         JOB.cap,
         JOB.arch,
         end if JOB.ragged else sizes[0],
-        tl.constexpr(JOB.evict_stores),
     )
 
 
@@ -124,7 +124,10 @@ def _measure(x: tl.tensor, place: tl.tuple, state: tl.tuple, sizes: tl.tuple, JO
         x = round_to(x, JOB.element, JOB.arch)
     own, own_t = _amax_offsets(group, sizes, JOB)
     amax_t = None if state[2] is None else state[2] + own_t
-    measure_tile(x, row0, col0, end, width, state[3] + own, amax_t, JOB.row_scaled, JOB.spec.signs, JOB.arch)
+    if JOB.fused:
+        report_measured(state[3] + own, tile_amax(x, JOB.arch))
+    else:
+        measure_tile(x, row0, col0, end, width, state[3] + own, amax_t, JOB.row_scaled, JOB.spec.signs, JOB.arch)
 
 
 @triton.jit
@@ -140,21 +143,19 @@ def _work(
 ) -> None:
     """Measure or store a tile of a group, and its partner if it is `paired`."""
     group, row0, col0, shift, end, width = place
-    partner, waiting = (group, row0, col0 + width // 256 * 128, shift, end, width), state[4]
-    if JOB.measuring or (waiting is not None and measures):
-        tile, second, _ = produce(inputs, place, JOB, tl.constexpr(JOB.evict_first))
+    partner = group, row0, col0 + width // 256 * 128, shift, end, width
+    if JOB.measuring or (JOB.fused and measures):
+        tile, second, _ = produce(inputs, place, JOB, JOB.activation is not None)
         _measure(tile, place, state, sizes, JOB)
         if JOB.paired:
             _measure(second, partner, state, sizes, JOB)
-        if waiting is not None:
-            report_measured(waiting, group)
     else:
-        first, other, dprobs = produce(inputs, place, JOB, tl.constexpr(JOB.evict_last))
+        first, other, dprobs = produce(inputs, place, JOB, JOB.activation is not None or JOB.once)
         if outputs[4] is not None:
             row = row0 + tl.arange(0, JOB.tile_rows)
             tl.store(outputs[4] + row, dprobs, mask=row < end)
-        if waiting is not None:
-            wait_until_measured(waiting, group, JOB.arch)
+        if JOB.fused:
+            wait_until_measured(state[3] + group * sizes[2], JOB.arch)
         _store(first, place, state, outputs, sizes, steps, JOB)
         if JOB.paired:
             _store(other, partner, state, outputs, sizes, steps, JOB)
@@ -185,7 +186,6 @@ def grouped_kernel(
     seed: tl.tensor,
     amax_t: tl.tensor,
     amax: tl.tensor,
-    waiting: tl.tensor,
     out: tl.tensor,
     row_data: tl.tensor,
     row_scale: tl.tensor,
@@ -213,7 +213,9 @@ def grouped_kernel(
 
     Reads its inputs once from memory. Writes 1 byte an element for each FP8 copy, and 9/16 for each NVFP4 copy.
     """
-    inputs, state = (x, table, grad, probs, cols), (scale, seed, amax_t, amax, waiting)
+    admit_next(JOB.arch)
+    wait_for_earlier(JOB.arch)
+    inputs, state = (x, table, grad, probs, cols), (scale, seed, amax_t, amax)
     copies, sizes = (
         ((row_data, row_scale, row_amax), (col_data, col_scale, col_amax)),
         (stored_rows, stored_cols, stride),
@@ -235,6 +237,6 @@ def grouped_kernel(
         elif group == groups:
             _clear(out, dprobs_parts, place, JOB)
     elif JOB.publishes:
-        if waiting is not None:
-            wait_until_measured(waiting, index - tiles, JOB.arch)
+        if JOB.fused:
+            wait_until_measured(amax + (index - tiles) * stride, JOB.arch)
         _publish(state, copies, index - tiles, sizes, JOB)

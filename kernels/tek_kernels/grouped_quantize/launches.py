@@ -8,7 +8,7 @@ from typing import Any
 from tek_kernels.activation.options import Activation
 from tek_kernels.formats import ITEMSIZE
 from tek_kernels.grouped_quantize import tiles
-from tek_kernels.grouped_quantize.layout import STRIPE, capacity, ragged_arrays, stacked_arrays
+from tek_kernels.grouped_quantize.layout import APART, STRIPE, capacity, ragged_arrays, stacked_arrays
 from tek_kernels.layout import padded
 from tek_kernels.plan import Array, Launch, Plan, cdiv, round_up
 from tek_kernels.quantize.options import Quantize
@@ -19,7 +19,6 @@ from tek_kernels.tiles import Tile, amax_kind, cast_kind
 
 _READS = ("x", "table", "grad", "probs", "steps", "scale", "seed", "amax_t", "amax")
 _UNALIGNED = ("splits", "probs", "scale", "seed", "amax_t", "amax")
-_APART = 32  # see `schedule.APART`
 _SUMMED_COLS = 32
 
 
@@ -42,9 +41,7 @@ class Job:
     run: int
     ahead: int
     arch: int
-    evict_first: str = ""  # the cache policies of a measuring read, of any other, and of the copies' stores
-    evict_last: str = ""
-    evict_stores: str = ""
+    fused: bool = False  # it both measures and casts: see `schedule`
     once: bool = False
 
     @property
@@ -124,19 +121,19 @@ class Groups:
         return {name: Array(shape, "float32") for name, shape in zip(names, shapes, strict=False)}
 
 
-def schedule(groups: Groups, stripes: int, writes: tuple[str, ...] = ("steps",), **sizes: int) -> Launch:
+def schedule(groups: Groups, stripes: int, arch: int, writes: tuple[str, ...] = ("steps",), **sizes: int) -> Launch:
     padded_groups = max(1 << groups.count.bit_length(), 16)
-    block = max(2048 // padded_groups, 2)
+    block, warps = max(256 // padded_groups, 2), min(max(padded_groups // 256, 1), 8)  # a lone warp needs no barrier
     own = {"groups": groups.count, "rows": groups.rows if groups.ragged else groups.rows or 1, "extent": groups.rows}
     return Launch(
         f"{__package__}.schedule:schedule_kernel",
         grid=cdiv(stripes, block),
-        warps=4,
+        warps=warps,
         reads=("splits",) * groups.ragged,
         updates=(),
         writes=writes,
         sizes={**own, "stripes": stripes, "programs": 0, "lag": 0, "cached": 0, **sizes},
-        constants={"GROUPS": padded_groups, "BLOCK": block},
+        constants={"GROUPS": padded_groups, "BLOCK": block, "ARCH": arch},
         unaligned=_UNALIGNED,
     )
 
@@ -174,9 +171,10 @@ class Planner:
     def _pass(self, job: Job, warps: int, updates: tuple[str, ...], writes: tuple[str, ...]) -> None:
         groups, across = self.groups, self._across(job)
         known = {**self.inputs, **self.scratch, **self.tables}
-        count = groups.steps * (2 if "waiting" in updates else 1) * (STRIPE // job.tile_rows) * across
+        count = groups.steps * (1 + job.fused) * (STRIPE // job.tile_rows) * across
         stored_rows, stored_cols = groups.stored(self.spec)
         stride = (self.inputs["scale"].shape[0] - 1) // max(groups.count - 1, 1) if "scale" in self.inputs else 1
+        stride = APART if job.fused else stride
         sizes = {"groups": groups.count, "rows": groups.rows, "cols": groups.cols, "across": across, "tiles": count}
         sizes |= {"stored_rows": stored_rows, "stored_cols": stored_cols, "stripes": groups.stripes, "stride": stride}
 
@@ -219,12 +217,11 @@ class Planner:
         """Arrange for one launch that both measures and casts."""
         groups, reuse = self.groups, tiles.REUSE[0]
         read = STRIPE * max(groups.cols, 1) * (1 + job.gated + groups.backward) * ITEMSIZE[groups.dtype]
-        programs = self._across(job) * STRIPE // job.tile_rows
+        programs = self._across(job) * (1 + job.paired) * STRIPE // job.tile_rows
         self._schedule = {"programs": programs, "lag": reuse.lag // read, "cached": reuse.cached // read}
         self.scratch["steps"] = Array((2 * groups.steps, 4), "int32")
-        self.scratch |= {"amax": Array((groups.count,), "float32"), "waiting": Array((groups.count, _APART), "int32")}
-        first, last, stores = reuse.evictions
-        return replace(job, evict_first=first, evict_last=last, evict_stores=stores)
+        self.scratch["amax"] = Array((groups.count, APART), "float32")
+        return replace(job, fused=True, once=True)
 
     def store(self, plain: bool = False, dbias: str = "", rounded: bool = False) -> None:
         """The launches that write the copies, the matrix itself, and the gradients of the bias and of `probs`."""
@@ -236,7 +233,7 @@ class Planner:
         job = self._job(tile, False, rounded)
         updates: tuple[str, ...] = ("amax",) if spec and spec.scaling == "delayed" else ()
         if fused:
-            job, updates = self._reuse(job), ("amax", "waiting")
+            job, updates = self._reuse(job), ("amax",)
         elif unmeasured:
             self.scratch |= self.measure()
         if plain:
@@ -277,7 +274,7 @@ class Planner:
     def plan(self) -> Plan:
         launches = list(self.launches)
         if "steps" in self.scratch:
-            writes = ("steps", *["firsts"] * ("firsts" in self.scratch), *["amax", "waiting"] * bool(self._schedule))
-            launches.insert(0, schedule(self.groups, self.groups.steps, writes, **self._schedule))
+            writes = ("steps", *["firsts"] * ("firsts" in self.scratch), *["amax"] * bool(self._schedule))
+            launches.insert(0, schedule(self.groups, self.groups.steps, self.arch, writes, **self._schedule))
         updated = ("amax",) if "scale" in self.inputs else ()
         return Plan(self.inputs, self.outputs, tuple(launches), self.scratch, self.zeroed, updated, tables=self.tables)

@@ -20,6 +20,8 @@ from tek_kernels.spec import QuantSpec
 #: The rows of a *stripe*. A group takes whole stripes of the spread matrix.
 STRIPE = 128
 MAX_GROUPS = 4096
+#: Words between the amaxes of a launch that measures and casts: a cache line for each, with its count of tiles to go.
+APART = 32
 
 
 def capacity(rows: int, groups: int) -> int:

@@ -164,5 +164,5 @@ def plan_dequantize(options: GroupedDequantize, inputs: Mapping[str, Array], arc
     outputs = {"values": Array(shape, options.dtype)}
     if not ragged:
         return Plan(inputs, outputs, (launch,))
-    first = schedule(groups, stripes, extent=cols if columns else rows)
+    first = schedule(groups, stripes, arch, extent=cols if columns else rows)
     return Plan(inputs, outputs, (first, launch), {"steps": Array((stripes, 4), "int32")})

@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 
 from tek_kernels.grouped_quantize import layout
+from tek_kernels.pieces.numbers import bits
+from tek_kernels.pieces.overlap import admit_next, wait_for_earlier
 
 STRIPE = tl.constexpr(layout.STRIPE)
-#: Words between the groups' counts of unmeasured tiles, so that polling one does not delay the next one's updates.
-APART = tl.constexpr(32)
+APART = tl.constexpr(layout.APART)
 
 
 @triton.jit
@@ -36,7 +37,6 @@ def schedule_kernel(
     steps: tl.tensor,
     firsts: tl.tensor,
     amax: tl.tensor,
-    waiting: tl.tensor,
     groups: tl.int32,
     rows: tl.int32,
     extent: tl.int32,
@@ -46,12 +46,15 @@ def schedule_kernel(
     cached: tl.int32,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
     """Fill `steps`, and `firsts` with each group's first stripe. With no `splits`, each group has `rows` rows.
 
-    The rows of no group reach to `extent`. With `waiting`, a group is cast `lag` stripes after its last one was
-    measured, and backwards if it has more than the `cached` stripes that L2 holds. A step has `programs` programs.
+    The rows of no group reach to `extent`. With `amax`, a group is cast `lag` stripes after its last one was
+    measured, and backwards if it has more than the `cached` stripes that L2 holds. A step measures `programs` tiles.
     """
+    admit_next(ARCH)
+    wait_for_earlier(ARCH)
     index = tl.arange(0, GROUPS)
     if splits is None:
         starts, sizes = index * 0, tl.where(index < groups, rows, 0)
@@ -66,9 +69,10 @@ def schedule_kernel(
     if tl.program_id(0) == 0:
         if firsts is not None:
             tl.store(firsts + index, first, mask=index <= groups)
-        if waiting is not None:
-            tl.store(waiting + index * APART, taken * programs, mask=index < groups)
-            tl.store(amax + index, 0.0, mask=index < groups)
+        if amax is not None:
+            words = amax.to(tl.pointer_type(tl.int32)) + index * APART
+            tl.store(words, 0, mask=index < groups)
+            tl.store(words + 1, taken * programs, mask=index < groups)
 
     stripe = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     group = tl.sum((lasts[None, :] <= stripe[:, None]).to(tl.int32), 1)
@@ -76,7 +80,7 @@ def schedule_kernel(
     own, own_taken = _pick(first, mine), _pick(taken, mine)
     row0 = (stripe - own if splits is None else stripe) * STRIPE
     place = row0, _pick(starts, mine) - own * STRIPE, own * STRIPE + _pick(sizes, mine)
-    if waiting is None:
+    if amax is None:
         _write(steps, stripe, 2 * group, place, stripe < stripes)
     else:
         total, real = tl.sum(tl.where(index < groups, taken, 0)), group < groups
@@ -117,13 +121,20 @@ def locate(
 
 
 @triton.jit
-def report_measured(waiting: tl.tensor, group: tl.tensor) -> None:
-    tl.debug_barrier()
-    tl.atomic_add(waiting + group * APART, -1, sem="release")
+def report_measured(amax: tl.tensor, largest: tl.tensor) -> None:
+    """Raise a group's amax, and then count the tile as measured.
+
+    A release fence would wait for every store of the multiprocessor. Instead the count depends on the value that the
+    first atomic returns, whose sign bit is always clear, and readers take both words in one load.
+    """
+    words = amax.to(tl.pointer_type(tl.int32)) + tl.arange(0, 1)
+    before = tl.atomic_max(words, bits(largest) & 0x7FFFFFFF, sem="relaxed")
+    tl.atomic_add(words + 1, (before >> 31) * 2 - 1, sem="relaxed")
 
 
 @triton.jit
-def wait_until_measured(waiting: tl.tensor, group: tl.tensor, ARCH: tl.constexpr) -> None:
-    while tl.atomic_add(waiting + group * APART, 0, sem="acquire") > 0:
+def wait_until_measured(amax: tl.tensor, ARCH: tl.constexpr) -> None:
+    """No program reads the amax through its cache before this, so none can find an earlier value there."""
+    while tl.load(amax.to(tl.pointer_type(tl.int64)), volatile=True) >> 32 > 0:
         if ARCH > 0:
-            tl.inline_asm_elementwise("nanosleep.u32 100;", "=r", [], tl.int32, False, 1)
+            tl.inline_asm_elementwise("nanosleep.u32 200;", "=r", [], tl.int32, False, 1)

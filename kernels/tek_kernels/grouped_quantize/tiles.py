@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tek_kernels.tiles import Tile, table_for
 
 TILES = {
-    "current": Tile(64, 128, 8),
+    "current": Tile(64, 128, 4, 8),
     "gated-gradient current": Tile(64, 64, 4, 4),
 }
 
@@ -15,11 +15,10 @@ class Reuse(NamedTuple):
 
     lag: int  # measured between a group's end and its cast, so that the cast seldom has to wait
     cached: int  # a larger group is cast backwards, since only its end is still there
-    evictions: tuple[str, str, str]  # the policies of the first read, the last read and the stores
     fused: bool = True
 
 
-REUSE = [Reuse(4 << 20, 16 << 20, ("", "evict_first", "evict_first"))]
+REUSE = [Reuse(6 << 20, 16 << 20)]
 
 
 def tile_for(kind: str, arch: int, producer: str) -> Tile:

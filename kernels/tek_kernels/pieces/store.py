@@ -173,7 +173,6 @@ def _store_copy(
     FLIPPED: tl.constexpr,
     ARCH: tl.constexpr,
     end: tl.tensor,
-    EVICT: tl.constexpr,
 ) -> None:
     """Write one tile of a copy, whose pointers are (data, scale, amax), with no data from row `end` on.
 
@@ -181,11 +180,11 @@ def _store_copy(
     """
     if SPEC.fmt == "e2m1":
         words = pack_e2m1(codes, ARCH)
-        store_tile(copy[0].to(tl.pointer_type(tl.int32)), words, row0, col0 // 8, end, cols // 32 * 4, EVICT)
+        store_tile(copy[0].to(tl.pointer_type(tl.int32)), words, row0, col0 // 8, end, cols // 32 * 4)
     elif FLIPPED:
-        store_tile(copy[0], tl.trans(codes), col0, row0, cols, end, EVICT)
+        store_tile(copy[0], tl.trans(codes), col0, row0, cols, end)
     else:
-        store_tile(copy[0], codes, row0, col0, end, cols, EVICT)
+        store_tile(copy[0], codes, row0, col0, end, cols)
     if copy[2] is not None:
         # The first tile that uses an amax writes it. The interpreter cannot broadcast a scalar condition into a mask.
         first = col0 == 0 if SPEC.row_scaled else (row0 | col0) == 0
@@ -239,7 +238,6 @@ def quantizing_store(
     CAP: tl.constexpr,
     ARCH: tl.constexpr,
     end: tl.tensor = None,
-    EVICT: tl.constexpr = None,
 ) -> None:
     """Quantize the FP32 tile x, zero beyond the matrix's edges, into whichever outputs are not None.
 
@@ -249,7 +247,7 @@ def quantizing_store(
         codes, scales = _encode(x, row0, col0, rows, state, row_amax, 0, SPEC, CAP, ARCH)
     if row_copy[0] is not None:
         last = rows if end is None else end
-        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH, last, EVICT)
+        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH, last)
     if col_copy[0] is not None:
         col_amax = amax_t if SPEC.two_amaxes else row_amax
         if SPEC.symmetric:
@@ -262,7 +260,7 @@ def quantizing_store(
                 columns = nvfp4.hadamard(columns, SPEC.signs, ARCH)
             codes, scales = _encode(columns, col0, row0, cols, state, col_amax, 1, SPEC, CAP, ARCH)
         FLIPPED: tl.constexpr = not SPEC.transposed
-        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, FLIPPED, ARCH, cols, EVICT)
+        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, FLIPPED, ARCH, cols)
     if SPEC.scaling == "delayed":
         record_amax(row_amax, tl.arange(0, 1), tile_amax(x, ARCH))
     if dbias_parts is not None:

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata
 
 
 class LoadPlanner(DefaultLoadPlanner):
-    """Gives each `_extra_state` the length that was saved. A new module's is empty, and torch's planner refuses that."""
+    """Gives each `_extra_state` the length that was saved. torch's planner refuses a new module's empty one."""
 
     def set_up_planner(
         self, state_dict: dict[str, Any], metadata: Metadata | None = None, is_coordinator: bool = False

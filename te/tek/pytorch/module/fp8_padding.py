@@ -61,10 +61,9 @@ class Aligning(torch.nn.Module):
         return [int(size) for size in sizes], [round_up(int(size), step) for size in sizes]
 
     def _resize(self, inp: Tensor, sizes: list[int], wanted: list[int]) -> Tensor:
-        """Rows are counted over all leading dimensions, unless the first alone has as many as the groups."""
+        """Rows are counted over all leading dimensions."""
         x = plain(inp, "inp")
-        if x.dim() > 2 and len(x) != sum(sizes):
-            x = x.flatten(0, -2)
+        x = x.flatten(0, -2) if x.dim() > 2 else x
         if not x.dim() or len(x) != sum(sizes):
             raise ValueError(f"inp has shape {tuple(inp.shape)}; accepted: the {sum(sizes)} rows of groups of {sizes}")
         return inp if sizes == wanted else Resize.apply(x, sizes, wanted)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tek.pytorch.cuda import driver
 from tek.pytorch.device import arch_of, current_index, dtype_name, raw_stream
+from tek.pytorch.experts.parameters import StackedParameter
 from tek.pytorch.optimizers.tables import table_on
 from tek.pytorch.packing import Pack
 from tek.pytorch.parallel.data import local as local
@@ -28,7 +29,7 @@ from tek_kernels.multi_tensor.options import scalars
 from tek_kernels.plan import Array, Op
 
 TensorLists = Mapping[str, Sequence[Tensor]]
-_ORDINARY = {Tensor, torch.nn.Parameter}
+_ORDINARY = {Tensor, torch.nn.Parameter, StackedParameter}
 _dtype = operator.attrgetter("dtype")
 #: For each list, its name, its type and its tensors' sizes.
 _Layout = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]

@@ -18,7 +18,7 @@ def _on_host(head: bytes, addresses: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(array.array("q", head) + array.array("q", addresses), dtype=torch.int64)
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=2048)
 def _queued(device: torch.device, stream: int, head: bytes, addresses: tuple[int, ...]) -> Tensor:
     """Each stream has its own, so a table is neither read before it arrives nor reused while it is being read."""
     return _on_host(head, addresses).pin_memory().to(device, non_blocking=True)

@@ -15,7 +15,7 @@ MANAGED = "_is_fsdp_managed_module"
 
 
 class Resharding(Quantizers):
-    """For a weight that FSDP frees after the forward pass. A column copy kept until the backward pass would undo that."""
+    """For a weight that FSDP frees after the forward pass. Saving its column copy would undo that."""
 
 
 def is_divided(x: Any) -> bool:

@@ -208,7 +208,7 @@ def _zeros_for_chunk(weight: Any, shape: Sequence[int]) -> Any:
 
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """An op that makes a shard, is given one, or copies from one; NotImplemented where it is as for any other tensor."""
+    """An op that makes a shard, is given one, or copies from one; NotImplemented if it needs nothing special."""
     x = args[0]
     if x._sharding:
         return x._sharding.dispatch(func, args, kwargs)

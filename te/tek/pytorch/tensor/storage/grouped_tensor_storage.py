@@ -188,13 +188,12 @@ class GroupedTensorStorage:
     ) -> Any:
         """Uninitialized members of these shapes: a tensor, or a storage if the quantizer is `internal`."""
         shapes, device, dtype = _checked_shapes(num_tensors, shapes), resolve_device(device), dtype or torch.float32
-        firsts, lasts = zip(*((1, *shape)[-2:] for shape in shapes), strict=True)
+        firsts, lasts = zip(*((*shape, 1)[:2] for shape in shapes), strict=True)
         starts = _starts([Array(shape, "") for shape in shapes])
         fields: dict[str, Any] = {"num_tensors": num_tensors, "shapes": shapes, "quantizer": quantizer}
         for name, sizes in (("first_dims", firsts), ("last_dims", lasts)):
             fields |= {name: torch.tensor(sizes, device=device)} if len(set(sizes)) > 1 else {}
-        if len(set(shapes)) > 1:
-            fields |= {"offsets": starts, "tensor_offsets": torch.tensor(starts, device=device)}
+        fields |= {"offsets": starts, "tensor_offsets": torch.tensor(starts, device=device) if len(set(shapes)) > 1 else None}
         shape = sum(firsts), lasts[0]
         if "last_dims" in fields:
             shape = (1, starts[-1]) if "first_dims" in fields else (firsts[0], sum(lasts))
@@ -247,7 +246,7 @@ class GroupedTensorStorage:
                 f"rowwise_data is {rowwise_data.dtype}{list(rowwise_data.shape)}; "
                 f"accepted: {count} contiguous elements{f' of {dtype}' if dtype else ''}"
             )
-        shape, data = (num_tensors * math.prod(tensor_shape[:-1]), tensor_shape[-1]), rowwise_data.detach().view(-1)
+        shape, data = (num_tensors * shapes[0][0], math.prod(shapes[0][1:])), rowwise_data.detach().view(-1)
         return _kind(internal)(shape, data.dtype, num_tensors=num_tensors, shapes=shapes, data=data)
 
     def _shapes(self) -> list[Shape]:
