@@ -126,7 +126,7 @@ def mhc_sinkhorn_gradient_kernel(
     grad, iterates = tl.reshape(read(dout + at, inside, ARCH), (ROWS, 4, 4)), ()
     for step in tl.static_range(2 * ITERATIONS):
         logs = _normalize(logs, 2 - step % 2, step < 2, ARCH)
-        iterates = iterates + (tl.exp2(logs),)
+        iterates = iterates + (tl.exp2(logs),)  # type: ignore[assignment]
     grad *= tl.exp2(logs)
     for step in tl.static_range(2 * ITERATIONS - 1, -1, -1):
         grad -= iterates[step] * tl.sum(grad, 2 - step % 2, keep_dims=True)

@@ -25,7 +25,7 @@ def _one_way(function: Callable[..., Any], inputs: Sequence[Tensor], backward: b
         return Step(forward, moved=moved)
     outputs = forward()[0]
     upstream = [torch.randn_like(y) for y in (outputs if isinstance(outputs, tuple) else (outputs,))]
-    return Step(lambda made: torch.autograd.grad(*made, upstream), forward, moved)
+    return Step(lambda made: torch.autograd.grad(made[0], made[1], upstream), forward, moved)
 
 
 def mixing_step(te: ModuleType, name: str, backward: bool, device: torch.device) -> Step:
