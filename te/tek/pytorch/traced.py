@@ -20,6 +20,7 @@ from tek.pytorch.compiled.tape import ANCHOR
 from tek.pytorch.device import current_arch
 from tek.pytorch.handle import Addressable, Compilable
 from tek.pytorch.mode import MODES, Mode, local, mode_key, run_while_tracing, untraced
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek.pytorch.tensor.storage import QuantizedTensorStorage
 from tek.pytorch.traced_tensor import is_traceable
 
@@ -30,6 +31,7 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 # A graph that enters `autocast` itself holds only the mode's key, so the mode must outlive the cache that made it.
 _traced_modes: set[Mode] = set()
 _sites: dict[Any, Site] = {}
+_OPAQUE = QuantizedTensorStorage, GroupedTensor
 _CACHING = "is_first_microbatch"
 _PARAMS = {kind: tuple(kind.__dataclass_fields__) for kind in (MMParams, QParams)}
 
@@ -97,7 +99,7 @@ class _Inputs:
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """See `Site.arguments`."""
-        if isinstance(value, QuantizedTensorStorage) and not is_traceable(value):
+        if isinstance(value, _OPAQUE) and not is_traceable(value):
             self.quantized = True
             return "constant", None
         if isinstance(value, Tensor):
@@ -127,7 +129,7 @@ class _Inputs:
             if name not in module._parameters and name in module.__dict__:
                 found.append((name, getattr(module, name)))
         for name, parameter in found:
-            if name in diverted or isinstance(parameter, QuantizedTensorStorage):
+            if name in diverted or isinstance(parameter, _OPAQUE):
                 self.hidden = True
                 self.trains_hidden = self.trains_hidden or getattr(module, name).requires_grad
             elif parameter is not None:
@@ -154,7 +156,7 @@ def _untrack_quantized() -> None:
 
     effects: Any = InstructionTranslator.current_tx().output.side_effects
     for key, variable in list(effects.id_to_variable.items()):
-        if isinstance(vars(variable).get("value"), QuantizedTensorStorage) and not effects.is_modified(variable):
+        if isinstance(vars(variable).get("value"), _OPAQUE) and not effects.is_modified(variable):
             del effects.id_to_variable[key]
 
 

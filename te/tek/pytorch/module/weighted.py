@@ -18,6 +18,7 @@ from tek.pytorch.parallel import data, tensor
 from tek.pytorch.parallel.overlap import Overlap
 from tek.pytorch.stored import mark_trained
 from tek.pytorch.tensor.base import FLOAT_TYPES, QuantizedTensor
+from tek.pytorch.tensor.grouped_tensor import GroupedTensor
 from tek.pytorch.tensor.utils import BUFFERS, restore_buffers
 from tek.pytorch.unquantized import UNQUANTIZED
 from tek.pytorch.watch import watch
@@ -119,7 +120,7 @@ class WeightedModule(TransformerEngineBaseModule):
 
         def convert(x: Tensor) -> Tensor:
             """A quantized tensor's own `float()`, `cpu()` and the like would dequantize it."""
-            if not isinstance(x, QuantizedTensor) or x.is_meta:
+            if not isinstance(x, QuantizedTensor | GroupedTensor) or x.is_meta:
                 return fn(x)
             probe = fn(torch.empty(0, dtype=x.dtype, device=x.device))
             if probe.dtype not in FLOAT_TYPES:
