@@ -210,7 +210,7 @@ def general_grouped_gemm(
         _require("out", target, (*left.free, math.prod(right.free)), left.copy.device)
     if use_bias and grad:  # a bias then only gives the type of its gradient
         biases = [outs[0].new_empty(0)] * count if bias is None else _one_each("bias", bias, count)
-    options = {"layout": layout, "use_split_accumulator": use_split_accumulator, "grad": grad}
+    options: Any = {"layout": layout, "use_split_accumulator": use_split_accumulator, "grad": grad}
     results = [
         general_gemm(a, b, gelu=gelu, accumulate=accumulate, out=target, bias=own, **options)
         for a, b, target, own in zip(A, B, outs, biases, strict=True)

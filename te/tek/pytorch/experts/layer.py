@@ -66,8 +66,9 @@ class GroupedLayer:
 
     def defer_weight_columns(self) -> None:
         """For weights that are frozen or stored quantized, beside which a second copy would be a large cost."""
-        if self.q.weight is not PLAIN and not self.q.backward_override:
-            self.late_caster = getattr(self.q.weight, "_fresh", self.q.weight).as_now()
+        caster: Any = getattr(self.q.weight, "_fresh", self.q.weight)
+        if caster is not PLAIN and not self.q.backward_override:
+            self.late_caster = caster.as_now()
 
     def _keeps(self) -> tuple[bool, bool]:
         """Whether x needs a column copy, and whether it is kept unquantized instead."""
@@ -150,6 +151,8 @@ class GroupedLayer:
         if q.backward_override:
             x = x if q.backward_override == "high_precision" else q.x.restore(x, splits, self.m, self.p.k, self.dtype)
             q, x = UNQUANTIZED, x.to(self.dtype)
+        if self.sink is not None and self.sink.store.enabled:
+            splits = splits.clone()  # by `backward_dw`, the caller or a compiled graph may have reused their memory
         operands = grads[0 if self.x_dtype is None else 1], x, splits
         return functools.partial(q.wgrad.multiply, *operands, self.sizes), operands
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim.optimizer import _foreach_supported_types
 
-from tek.common.recipe import Float8CurrentScaling
+from tek.common.recipe import DelayedScaling, Float8CurrentScaling
 from tek.pytorch.model_init import ModelInit
 from tek.pytorch.module import checks
 from tek.pytorch.state import LayerState
@@ -107,7 +107,7 @@ def quantized(weight: Tensor, init: ModelInit, state: LayerState) -> Any:
 
     One tensor cannot follow G slots of delayed scaling, so there each expert takes its scale from its own values.
     """
-    if init.recipe.delayed():
+    if isinstance(init.recipe, DelayedScaling):
         init = init._replace(recipe=Float8CurrentScaling(fp8_format=init.recipe.fp8_format))
     sample = torch.empty(32, 32, dtype=weight.dtype, device=weight.device, requires_grad=weight.requires_grad)
     each = [init.parameter(state, gemm, sample)._quantizer for gemm in range(len(weight))]

@@ -80,7 +80,7 @@ class _Plain:
 
 
 PLAIN = _Plain()
-UNQUANTIZED = Quantizers(PLAIN, PLAIN, PLAIN, *[product(form, None, None, False) for form in _FORMS], None)  # type: ignore[arg-type]
+UNQUANTIZED = Quantizers._make([PLAIN] * 3 + [product(form, None, None, False) for form in _FORMS] + [None])
 
 
 class Weights:
@@ -127,7 +127,7 @@ def resolve(state: LayerState, key: str, device: torch.device) -> dict[bool | No
         return None
     products = [product(form, gemm.a, gemm.b, gemm.fast) for form, gemm in zip(_FORMS, gemms, strict=True)]
     weights: Any = Weights(weight, device, state.gemms)
-    fresh = Quantizers(x, weights, grad, products[0], products[1], products[2], each[0].backward_override)
+    fresh = Quantizers._make([x, weights, grad, *products, each[0].backward_override])
     copies: list[Tensor] = []
     return {None: fresh} | {
         first: fresh._replace(weight=CachingCaster(weights, copies, first)) for first in (True, False)

@@ -170,7 +170,8 @@ def test_main_grad_of_experts_that_are_tied_or_frozen(device):
 @FORMS
 def test_delayed_weight_gradients(device, form):
     layer, want = make(device, delay_wgrad_compute=True, **form), step(make(device), current(), device)
-    step(layer, current(), device)
+    step(layer, current(), device, sizes=(splits := torch.tensor(SIZES, device=device)))
+    splits.zero_()
     assert getattr(layer, layer.weight_names[0]).grad is None and layer.need_backward_dw()
     for _ in range(2):  # the second finds nothing to do
         layer.backward_dw()
