@@ -48,6 +48,11 @@ def _block_scales(x: tl.tuple, lines: tl.tuple, block: tl.tensor, mask: tl.tenso
 
 
 @triton.jit
+def _within(inside: tl.tensor, along: tl.tensor, end: tl.tensor, PER_BYTE: tl.constexpr) -> tl.tensor:
+    return inside if end is None else inside & (along < end // PER_BYTE)[None, :]
+
+
+@triton.jit
 def _read(
     x: tl.tuple,
     lines: tl.tuple,
@@ -64,16 +69,16 @@ def _read(
     data, line, inside = lines[0], lines[1], lines[3][:, None]
     if HOW.scaling == "nvfp4":
         byte = k // 2 + tl.arange(0, STEP // 2)
-        pairs = tl.load(data + offsets(line, byte, x.stride), mask=inside & (byte < end // 2)[None, :], other=0)
+        pairs = tl.load(data + offsets(line, byte, x.stride), mask=_within(inside, byte, end, 2), other=0)
         tile = decode_e2m1(tl.interleave(pairs.to(tl.int32), pairs.to(tl.int32) >> 4))
     else:
         along = k + tl.arange(0, STEP)
         index = tl.trans(offsets(along, line, x.stride)) if HOW.flipped else offsets(line, along, x.stride)
-        tile = tl.load(data + index, mask=inside & (along < end)[None, :], other=0)
+        tile = tl.load(data + index, mask=_within(inside, along, end, 1), other=0)
     if HOW.scaling == "mx" or HOW.scaling == "nvfp4":
         BLOCK: tl.constexpr = HOW.block
         block = k // BLOCK + tl.arange(0, STEP // BLOCK)
-        scales = _block_scales(x, lines, block, inside & (block * BLOCK < end)[None, :], HOW)
+        scales = _block_scales(x, lines, block, _within(inside, block * BLOCK, end, 1), HOW)
         if HOW.scaling == "mx":
             tile, scales = decode_fp8(tile, tl.constexpr(HOW.fmt), ARCH), decode_e8m0(scales.to(tl.int32))
         else:
@@ -161,14 +166,15 @@ def grouped_gemm_kernel(
     col, used = left * 128 + tl.arange(0, 128), end > first
     of_a, of_b = (a.data, row, slot, inside, group), (_data(b, group, used), col, col, col < sizes.cols, group)
 
+    PADDED: tl.constexpr = WGRAD and A.scaling != "float"  # to whole steps, which need no mask
     total = tl.zeros((128, 128), tl.float32)
     if ARCH == 0:  # the interpreter takes no run-time bound in `range`, and the compiler pipelines no `while`
         while first < end:
-            total = _add_step(total, (a, of_a, b, of_b), first, end, A, B, FAST, STEP, ARCH)
+            total = _add_step(total, (a, of_a, b, of_b), first, None if PADDED else end, A, B, FAST, STEP, ARCH)
             first += STEP
     else:
         for k in range(first, end, STEP):
-            total = _add_step(total, (a, of_a, b, of_b), k, end, A, B, FAST, STEP, ARCH)
+            total = _add_step(total, (a, of_a, b, of_b), k, None if PADDED else end, A, B, FAST, STEP, ARCH)
 
     if A.scaling == "tensor" or A.scaling == "nvfp4":
         total *= _outer_scale(a, of_a, used, A)[:, None] * _outer_scale(b, of_b, used, B)[None, :]
