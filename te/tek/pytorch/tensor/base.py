@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -249,7 +250,24 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
                 shape = torch.empty(first.shape, device="meta").view(args[1]).shape
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
+        if is_broadcast(func) and all(x._is_built_in() for x in args[0]):
+            parts = ((x._part(side), side) for x in args[0] for side in x._sides())
+            return broadcast_buffers((a for x, side in parts for a in x._arrays(side).values()), func, args, kwargs)
         return through_values(QuantizedTensor, func, args, kwargs)
+
+
+def is_broadcast(func: Any) -> bool:
+    return func.namespace == "c10d" and func.__name__.startswith("broadcast_")
+
+
+def broadcast_buffers(buffers: Iterable[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch's broadcast does not declare that it writes, so it would fill a dequantized copy and drop it."""
+    work = None
+    for buffer in buffers:
+        _, work = func([buffer], *args[1:], **kwargs)
+        if work is not None and (started := torch._C._distributed_c10d.Work.unbox(work)) is not None:
+            started.wait()
+    return args[0], work
 
 
 def _is_shard(x: Any) -> bool:

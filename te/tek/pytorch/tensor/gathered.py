@@ -26,9 +26,11 @@ def send(shard: Any, group: dist.ProcessGroup) -> tuple[tuple[Tensor], Sent]:
     """`fsdp_pre_all_gather`. FSDP wants the same number of bytes each time, so the shorter copy is padded."""
     if reason := why_indivisible(shard, len(shard)):
         raise ValueError(f"this shard cannot be gathered quantized, as {reason}; accepted: shards of whole blocks")
-    agree(group, f"the gather of {tuple(shard.shape)} shards in {shard._format()}")
     if shard._sharding is None:  # its maker may have cast it with an amax of its own
         shard._sharding = Shard(shard._dequantized(shard.dtype))
+    if not shard._sharding.compared:
+        agree(group, "the first gather of a quantized weight", shard=tuple(shard.shape), format=shard._format())
+        shard._sharding.compared = True
     if (pending := shard._sharding.pending) is not None and shard._maker_spec().measured:
         settle([Write(shard, pending)], group)
     shard._sharding.pending = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.mode import untraced
-from tek.pytorch.tensor.base import StraightThrough, aten, plain, through_values
+from tek.pytorch.tensor.base import StraightThrough, aten, broadcast_buffers, is_broadcast, plain, through_values
 from tek.pytorch.tensor.grouped_copies import quantize_ragged
 from tek.pytorch.tensor.quantizer import Quantizer
 from tek.pytorch.tensor.storage import Shape, separated
@@ -159,6 +159,9 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
                 and (kwargs.get("dtype") or first.dtype).is_floating_point
             ):
                 return first._moved(kwargs.get("dtype"), kwargs.get("device"))
+        if is_broadcast(func):
+            buffers = (buffer for x in args[0] for buffer in x.get_data_tensors() if buffer is not None)
+            return broadcast_buffers(buffers, func, args, kwargs)
         return through_values(GroupedTensor, func, args, kwargs)
 
 

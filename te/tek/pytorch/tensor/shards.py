@@ -141,6 +141,8 @@ def _as_rows(x: Any) -> Rows | None:
 class Shard:
     """What all aliases of one shard share."""
 
+    compared = False  # whether its ranks have found that they hold one shape and format
+
     def __init__(self, pending: Tensor | None = None, version: int = VERSION) -> None:
         if version != VERSION:
             raise ValueError(f"a saved shard has version {version!r}; accepted: {VERSION} (a later tek reads more)")
@@ -239,7 +241,8 @@ def settle(writes: Sequence[Write], group: comm.Group, noop_flag: Tensor | None 
             continue
         if values is not None:
             _overwrite(x, values, noop_flag)
-        running += [x._quantizer.amax.view(1)] * (spec.scaling == "delayed")
+        if spec.scaling == "delayed":
+            running.append(x._quantizer.amax.view(1))
     if parts := [*amaxes.values(), *running]:
         torch._foreach_copy_(parts, comm.all_amax(torch.cat(parts), group).wait().split(1))
     for index, (x, values) in enumerate(writes):

@@ -193,7 +193,10 @@ class GroupedTensorStorage:
         fields: dict[str, Any] = {"num_tensors": num_tensors, "shapes": shapes, "quantizer": quantizer}
         for name, sizes in (("first_dims", firsts), ("last_dims", lasts)):
             fields |= {name: torch.tensor(sizes, device=device)} if len(set(sizes)) > 1 else {}
-        fields |= {"offsets": starts, "tensor_offsets": torch.tensor(starts, device=device) if len(set(shapes)) > 1 else None}
+        fields |= {
+            "offsets": starts,
+            "tensor_offsets": torch.tensor(starts, device=device) if len(set(shapes)) > 1 else None,
+        }
         shape = sum(firsts), lasts[0]
         if "last_dims" in fields:
             shape = (1, starts[-1]) if "first_dims" in fields else (firsts[0], sum(lasts))
