@@ -218,6 +218,62 @@ def test_shards_that_would_cut_a_block(ranks, rows, name):
     ranks.run(unaligned, rows, name)
 
 
+def scaled_moments(rank):
+    """Each shard has a scale of its own, so the moments differ from one process's by FP8's rounding."""
+    recipe, options = recipe_named("current"), {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.float16}
+    models = build(replicas.linear(rank, BLOCK * rank.size), recipe, True), sharded_linear(rank, recipe, True)
+    data, states = replicas.batch(rank, WIDTH, BLOCK * rank.size, 0), []
+    for model, group in zip(models, (None, rank.group), strict=True):
+        replicas.step(model, recipe, data, group)
+        (optimizer := adam(model, **options)).step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        states.append({name: replicas.whole(x) for name, x in optimizer.state_dict()["state"][0].items()})
+    sharding.expect_close(rank, states[1], states[0], sharding.recipe_error(recipe))
+
+
+@pytest.mark.worlds(2)
+def test_moments_in_fp8_and_fp16(ranks):
+    ranks.run(scaled_moments)
+
+
+def transformer(rank, name):
+    """As a trainer does it: on the meta device, each layer by itself, and with the gradients' norm clipped."""
+    recipe, width, mesh = recipe_named(name), BLOCK * rank.size, rank.mesh(dp=rank.size)
+    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "fuse_qkv_params": True}
+
+    def make(device):
+        place = {"params_dtype": sharding.dtype_on(rank.device), "device": device}
+        return torch.nn.Sequential(*(te.TransformerLayer(width, width, 4, **options, **place) for _ in range(2)))
+
+    one, many = (build(functools.partial(make, device), recipe, True) for device in (rank.device, "meta"))
+    for module in (*many, many):
+        shard(module, mesh)
+    for model in (one, many):
+        torch.manual_seed(1)
+        for module in model.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+    expect_equal(rank, "at the start", replicas.weights(many), replicas.weights(one))
+    x, losses = sharding.randn(16, 1, width, device=rank.device, seed=0), []
+    for model in (one, many):
+        optimizer = FusedAdam(model.parameters(), lr=1e-3, master_weights=True)
+        for _ in range(3):
+            with te.autocast(recipe=recipe):
+                losses.append(model(x).float().square().mean())
+            (losses[-1] / (rank.size if model is many else 1)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1e3)
+            optimizer.step()
+            optimizer.zero_grad()
+    expected, found = torch.stack(losses).detach().view(2, 3)
+    assert found[0] == expected[0] and found[2] < found[0], (found, expected)
+    sharding.expect_close(rank, {"fall": found.diff()}, {"fall": expected.diff()}, sharding.recipe_error(recipe))
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+def test_a_transformer_trains(ranks, name):
+    ranks.run(transformer, name)
+
+
 def hybrid_sharding(rank, name):
     """Two replicas of two shards."""
     recipe, mesh = recipe_named(name), rank.mesh(replica=2, dp=2)
@@ -272,6 +328,7 @@ def with_tensor_parallel(rank, name, mode, quantized):
         expected = sharding.step(twin, recipe, *own)
     else:
         expected = pair.expected(recipe, *data)
+    expected = {replicas.unwrapped(key): x for key, x in expected.items()}
     found = replicas.step(shard(pair.part, mesh["dp"]), recipe, own, dp)
     sharding.expect_close(rank, found, expected, sharding.budget(rank, recipe, 4 * BLOCK), True)
 

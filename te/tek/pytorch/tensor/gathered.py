@@ -1,5 +1,7 @@
 """FSDP2's all-gather of a quantized weight. Each gather sends one copy: the one that its pass multiplies by."""
 
+import itertools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,9 @@ from tek.pytorch.tensor.storage import public_arrays
 from tek_kernels.layout import is_flipped
 
 
+_numbers: "weakref.WeakKeyDictionary[Any, itertools.count[int]]" = weakref.WeakKeyDictionary()
+
+
 class Sent(NamedTuple):
     side: str
     group: dist.ProcessGroup
@@ -28,9 +33,11 @@ def send(shard: Any, group: dist.ProcessGroup) -> tuple[tuple[Tensor], Sent]:
         raise ValueError(f"this shard cannot be gathered quantized, as {reason}; accepted: shards of whole blocks")
     if shard._sharding is None:  # its maker may have cast it with an amax of its own
         shard._sharding = Shard(shard._dequantized(shard.dtype))
-    if not shard._sharding.compared:
-        agree(group, "the first gather of a quantized weight", shard=tuple(shard.shape), format=shard._format())
-        shard._sharding.compared = True
+    if group not in shard._sharding.compared:
+        # The number has every rank compare. One that did not would wait in FSDP's all-gather, which nothing watches.
+        facts = {"number": next(_numbers.setdefault(group, itertools.count(1))), "shard": tuple(shard.shape)}
+        agree(group, "the first gather of a quantized weight", format=shard._format(), **facts)
+        shard._sharding.compared.add(group)
     if (pending := shard._sharding.pending) is not None and shard._maker_spec().measured:
         settle([Write(shard, pending)], group)
     shard._sharding.pending = None

@@ -141,12 +141,11 @@ def _as_rows(x: Any) -> Rows | None:
 class Shard:
     """What all aliases of one shard share."""
 
-    compared = False  # whether its ranks have found that they hold one shape and format
-
     def __init__(self, pending: Tensor | None = None, version: int = VERSION) -> None:
         if version != VERSION:
             raise ValueError(f"a saved shard has version {version!r}; accepted: {VERSION} (a later tek reads more)")
         self.pending = pending
+        self.compared: set[Any] = set()  # the groups whose ranks have found that they hold one shape and format
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.pending, VERSION)
@@ -171,6 +170,7 @@ class Shard:
         if func in _COPIES and (kwargs.get("dtype") or x.dtype).is_floating_point:
             result = x._copied(kwargs.get("dtype"), kwargs.get("device"))
             result._sharding = Shard(None if self.pending is None else self.pending.to(result.device, copy=True))
+            result._sharding.compared = self.compared
             return result
         if func is aten.view.default:
             shape = torch.empty(x.shape, device="meta").view(args[1]).shape
