@@ -55,7 +55,7 @@ class Run:
         set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
-def resume(rank, name, quantized, saving, loading, optimizer="float32"):
+def resume(rank, name, quantized, saving, loading, optimizer="float32", in_background=False):
     recipe, folders = replicas.recipe_named(name), [tempfile.mkdtemp(prefix="tek-dcp-") if rank.index == 0 else None]
     dist.broadcast_object_list(folders)
     hosts = [None] * rank.size
@@ -66,7 +66,12 @@ def resume(rank, name, quantized, saving, loading, optimizer="float32"):
         first = Run(rank, recipe, quantized, saving, optimizer)
         for index in range(2):
             first.step(index)
-        dcp.save(first.state(), checkpoint_id=folders[0])
+        if in_background:
+            dcp.async_save(
+                first.state(), checkpoint_id=folders[0], process_group=dist.new_group(backend="gloo")
+            ).result()
+        else:
+            dcp.save(first.state(), checkpoint_id=folders[0])
         resumed = [Run(rank, recipe, quantized, shards, optimizer) for shards in loading]
         for run in resumed:
             run.load(folders[0])
@@ -95,3 +100,8 @@ def test_quantized_weights_on_another_number_of_ranks(ranks, name, saving, loadi
 @pytest.mark.parametrize("sharded", [True, False], ids=["to-one-process", "from-one-process"])
 def test_between_shards_and_one_process(ranks, sharded, name, quantized, optimizer):
     ranks.run(resume, name, quantized, ranks.size * sharded, [ranks.size * (not sharded)], optimizer)
+
+
+@pytest.mark.worlds(1, 2)
+def test_saving_in_the_background(ranks):
+    ranks.run(resume, "delayed", True, ranks.size, [0], in_background=True)

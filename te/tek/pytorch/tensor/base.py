@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import itertools
+import traceback
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -250,10 +252,27 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
                 shape = torch.empty(first.shape, device="meta").view(args[1]).shape
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
+        if (shell := staging_shell(func, args[0]) if args else None) is not None:
+            return shell
         if is_broadcast(func) and all(x._is_built_in() for x in args[0]):
             parts = ((x._part(side), side) for x in args[0] for side in x._sides())
             return broadcast_buffers((a for x, side in parts for a in x._arrays(side).values()), func, args, kwargs)
         return through_values(QuantizedTensor, func, args, kwargs)
+
+
+def staging_shell(func: Any, x: Tensor) -> Tensor | None:
+    """For `torch.distributed.checkpoint.async_save`, which sets a tensor's attributes on an empty one from it.
+
+    An ordinary one would be saved with whatever its memory held, and is what anyone else wants.
+    """
+    if func is not aten.new_empty.default:
+        return None
+    callers = (
+        frame.f_globals.get("__name__")
+        for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
+    )
+    staging = "torch.distributed.checkpoint._state_dict_stager" in callers
+    return Tensor._make_wrapper_subclass(type(x), x.shape, dtype=x.dtype, device="cpu") if staging else None
 
 
 def is_broadcast(func: Any) -> bool:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.mode import untraced
-from tek.pytorch.tensor.base import StraightThrough, aten, broadcast_buffers, is_broadcast, plain, through_values
+from tek.pytorch.tensor.base import (
+    StraightThrough,
+    aten,
+    broadcast_buffers,
+    is_broadcast,
+    plain,
+    staging_shell,
+    through_values,
+)
 from tek.pytorch.tensor.grouped_copies import quantize_ragged
 from tek.pytorch.tensor.quantizer import Quantizer
 from tek.pytorch.tensor.storage import Shape, separated
@@ -159,6 +167,8 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
                 and (kwargs.get("dtype") or first.dtype).is_floating_point
             ):
                 return first._moved(kwargs.get("dtype"), kwargs.get("device"))
+        if (shell := staging_shell(func, args[0]) if args else None) is not None:
+            return shell
         if is_broadcast(func):
             buffers = (buffer for x in args[0] for buffer in x.get_data_tensors() if buffer is not None)
             return broadcast_buffers(buffers, func, args, kwargs)
