@@ -148,6 +148,7 @@ class TransformerLayer(Block):
         common |= {"activation": activation, "activation_params": activation_params}
         common["name"] = name and f"{name}.layernorm_mlp"
         self.layernorm_mlp = LayerNormMLP(hidden_size, ffn_hidden_size, layernorm_epsilon, **common)
+        self.tp_size, self.sequence_parallel = self.layernorm_mlp.tp_size, self.layernorm_mlp.sequence_parallel
         self.drop_path = DropPath(drop_path_rate) if checks.probability("drop_path_rate", drop_path_rate) else None
         if output_layernorm:
             self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(

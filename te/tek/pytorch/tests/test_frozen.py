@@ -113,3 +113,14 @@ def test_evaluating_changes_no_later_step(device, before):
     with torch.no_grad():
         inside(recipe, layers[0])(batch(device)[0])
     assert_same(*(step(layer, recipe, *batch(device, 1)) for layer in layers))
+
+
+@pytest.mark.gpu
+def test_the_gated_gemm_reads_a_frozen_weights_copy_too(device):
+    make = functools.partial(te.LayerNormMLP, 4096, 4096, activation="swiglu", bias=False)
+    frozen, trained = (build(delayed(), device, make, enabled=False) for _ in range(2))
+    frozen.fc2_weight.requires_grad_(False)
+    x, grad = torch.randn(2, 4096, 4096, dtype=torch.bfloat16, device=device)
+    for _ in range(2):
+        found, expected = (step(model, delayed(), x, grad) for model in (frozen, trained))
+        assert_same(found, {name: expected[name] for name in found})
