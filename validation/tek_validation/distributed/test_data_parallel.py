@@ -15,7 +15,7 @@ from tek.pytorch.parallel import comm  # noqa: E402
 from tek.pytorch.parallel.data import local  # noqa: E402
 from tek.pytorch.tensor.utils import post_all_gather_processing, quantize_master_weights  # noqa: E402
 from tek_validation.parity import replicas, sharding  # noqa: E402
-from tek_validation.parity.replicas import BLOCK, WIDTH, build, expect_equal, recipe_named, shard  # noqa: E402
+from tek_validation.parity.replicas import BLOCK, WIDTH, build, expect_equal, recipe_named, shard, shares_sent  # noqa: E402
 
 RECIPES = [name for name in sharding.BUILT_IN if name != "none"]
 #: Bytes an element of a weight's copy, scales included.
@@ -43,6 +43,7 @@ def fsdp(rank, name, quantized, start="materialized", optimizer="adam", reshard=
     one = build(replicas.linear(rank, BLOCK * rank.size), recipe, quantized)
     many = sharded_linear(rank, recipe, quantized, start, reshard_after_forward=reshard)
     assert type(local(many.weight)) is type(one.weight.detach()), type(local(many.weight))
+    assert many.is_fsdp2 and not one.is_fsdp2
     expect_equal(rank, "at the start", replicas.weights(many), replicas.weights(one))
     make = adam if optimizer == "adam" else lambda model: torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
     call = (lambda model, x: te.checkpoint(model, x, use_reentrant=False)) if recompute else None
@@ -108,16 +109,17 @@ def test_ddp(ranks, name, quantized):
     ranks.run(ddp, name, quantized)
 
 
-def traffic(rank, name, reshard):
+def traffic(rank, name, reshard, quantized=True):
     recipe, rows, cols, dtype = recipe_named(name), BLOCK * rank.size, 512, sharding.dtype_on(rank.device)
     make = functools.partial(te.Linear, cols, rows, bias=False, params_dtype=dtype, device=rank.device)
-    model = shard(build(make, recipe, True), rank.mesh(dp=rank.size), reshard_after_forward=reshard)
+    model = shard(build(make, recipe, quantized), rank.mesh(dp=rank.size), reshard_after_forward=reshard)
     x, optimizer = sharding.randn(16, cols, device=rank.device, seed=rank.index).requires_grad_(), adam(model)
-    with replicas.all_gathers() as gathers, comm.counting() as sent:
+    with shares_sent("all_gather") as gathers, shares_sent("reduce_scatter") as sums, comm.counting() as sent:
         with te.autocast(recipe=recipe):
             y = model(x)
         y.sum().backward()
-    each = BLOCK * cols * QUANTIZED[name]
+    each = BLOCK * cols * (QUANTIZED[name] if quantized else dtype.itemsize)
+    assert sums == [BLOCK * cols * dtype.itemsize], sums
     assert len(gathers) == 1 + (reshard or name == "mxfp8"), gathers
     assert all(each <= size <= each + 512 for size in gathers), (gathers, each)
     assert len(sent.of("all_amax").calls) == 2 * (name == "delayed"), sent.calls
@@ -130,6 +132,10 @@ def traffic(rank, name, reshard):
 @pytest.mark.parametrize("name", RECIPES)
 def test_bytes_sent(ranks, name, reshard):
     ranks.run(traffic, name, reshard)
+
+
+def test_bytes_sent_for_ordinary_weights(ranks):
+    ranks.run(traffic, "block", True, quantized=False)
 
 
 def layer_of(rank, kind, width):
@@ -401,7 +407,7 @@ def first_fsdp(rank):
         te.distributed.prepare_te_modules_for_fsdp(own)
     many = FullyShardedDataParallel(own, device_id=rank.device)
     te.distributed.prepare_te_modules_for_fsdp(many)
-    assert own.fsdp_group is many.process_group
+    assert own.fsdp_group is many.process_group and not own.is_fsdp2
     for index in range(2):
         data = replicas.batch(rank, WIDTH, 64, index)
         expected = replicas.step(one, recipe, data)

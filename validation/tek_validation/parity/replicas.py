@@ -1,7 +1,7 @@
 """A model that is trained on each rank's share of a batch, beside the same model in one process on all of it."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -125,22 +125,18 @@ def train_both(rank: Any, models: tuple[Any, Any], optimizers: Any, recipe: Any,
 
 
 @contextlib.contextmanager
-def all_gathers() -> Iterator[list[int]]:
-    """The bytes that this rank puts into each all-gather, FSDP's own included."""
+def shares_sent(kind: str) -> Iterator[list[int]]:
+    """The bytes of one rank's share in each "all_gather" or "reduce_scatter", FSDP's own included."""
     sizes: list[int] = []
 
-    def counted(gather: Any) -> Any:
-        def call(*arguments: Any, **options: Any) -> Any:
-            given = [x for x in itertools.chain(arguments, options.values()) if isinstance(x, Tensor)]
-            sizes.append(given[1].nbytes)
-            return gather(*arguments, **options)
-
-        return call
+    def counted(collective: Any, *arguments: Any, **options: Any) -> Any:
+        sizes.append(min(x.nbytes for x in (*arguments, *options.values()) if isinstance(x, Tensor)))
+        return collective(*arguments, **options)
 
     with contextlib.ExitStack() as stack:
-        for name in ("all_gather_single", "all_gather_into_tensor"):
+        for name in (f"{kind}_single", f"{kind}_tensor", f"{kind}_into_tensor"):
             if hasattr(dist, name):
-                stack.enter_context(mock.patch.object(dist, name, counted(getattr(dist, name))))
+                stack.enter_context(mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name))))
         yield sizes
 
 

@@ -23,6 +23,7 @@ from tek.pytorch.extra_state import UnsafeExtraStateError
 from tek.pytorch.handle import Compilable
 from tek.pytorch.mode import local, mode_key
 from tek.pytorch.module import checks
+from tek.pytorch.parallel.data import MANAGED
 from tek.pytorch.parallel.overlap import UserBufferQuantizationMode as UserBufferQuantizationMode
 from tek.pytorch.parallel.overlap import destroy_ub as destroy_ub
 from tek.pytorch.parallel.overlap import initialize_ub as initialize_ub
@@ -115,6 +116,12 @@ class TransformerEngineBaseModule(Compilable):
     def fp8_meta(self) -> dict[str, Any]:
         """The last recipe used and, under delayed scaling, the live records `scaling_fwd` and `scaling_bwd`."""
         return self._state.meta
+
+    @property
+    def is_fsdp2(self) -> bool:
+        """Whether `fully_shard` manages this module. The first FSDP hides parameters, or marks them as flattened."""
+        own = [not hasattr(x, "_fsdp_flattened") for x in self.parameters(recurse=False)]
+        return MANAGED in vars(self) and any(own)
 
     def _state_device(self) -> torch.device:
         """Where state goes until a call says otherwise. On the meta device it would be lost."""

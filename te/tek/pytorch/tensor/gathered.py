@@ -18,7 +18,6 @@ from tek.pytorch.tensor.shards import Shard, Write, alias, settle, why_indivisib
 from tek.pytorch.tensor.storage import public_arrays
 from tek_kernels.layout import is_flipped
 
-
 _numbers: "weakref.WeakKeyDictionary[Any, itertools.count[int]]" = weakref.WeakKeyDictionary()
 
 
