@@ -118,7 +118,7 @@ def test_frozen_layers(device, frozen):
     )
     x, grad = batch(device)
     inside(current(), model)(x, splits, probs.requires_grad_(), splits, probs).backward(grad)
-    assert_same(probs.grad, want["probs"])
+    torch.testing.assert_close(probs.grad, want["probs"])  # a kernel that quantizes nothing adds in another order
 
 
 def test_quantizers_of_the_users_run_the_ops_apart(device):
