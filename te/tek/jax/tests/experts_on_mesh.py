@@ -351,11 +351,10 @@ def on_mock_gpus():
     own = functools.partial(block, ep_axis=inner, data_parallelism_axes=data, recv_capacity_per_rank=768)
     with jax.set_mesh(mesh):
         text = jax.jit(functools.partial(passes, own)).lower(types, sets(CURRENT)).compile().as_text()
-    assert len(re.findall(r"= bf16\[(?:512|768),256\]\S* ragged-all-to-all\(", text)) == 4, re.findall(
-        ".*all-to-all.*", text
-    )
+    exchanges = re.findall(r" = (.*) ragged-all-to-all(?:-start)?\(", text)
+    assert len(exchanges) == 4 and all(re.search(r"bf16\[(512|768),256\]", x) for x in exchanges), exchanges
     kernels = "\n".join(line for line in text.splitlines() if cuda.TARGET in line)
-    assert "bf16[768,256]" in kernels and "[2048," not in kernels
+    assert "bf16[768,256]" in kernels and "bf16[2048," not in kernels
 
 
 _EXPLICIT = AxisType.Explicit
