@@ -84,16 +84,12 @@ def permute_kernel(
     UNROLL: tl.constexpr,
     SLOTS: tl.constexpr,
     IDLE: tl.constexpr,
-    AHEAD: tl.constexpr,
-    LOAD: tl.constexpr,
-    STORE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     """out[row] = x[token]·weight and dweight = x[token]·rows[row], for each route. The last programs zero the rest."""
     work = tl.program_id(0)
     if ARCH >= 90:  # memory would be idle while the map is made
-        for ahead in tl.static_range(AHEAD):
-            prefetch_tile(x, work + ahead * 1792, parts, tokens, cols, 1, BLOCK)
+        prefetch_tile(x, work, parts, tokens, cols, 1, BLOCK)
     wait_for_earlier(ARCH)
     if work >= tokens * parts:
         _zero_unused(used, out, out_probs, (work - tokens * parts).to(tl.int64) * IDLE, capacity, cols, IDLE, BLOCK)
@@ -103,7 +99,7 @@ def permute_kernel(
     dots, each = tl.zeros((SLOTS,), tl.float32), tl.arange(0, SLOTS)
     while part < tl.maximum(tl.cdiv(cols, BLOCK), 1):
         col, first = part * BLOCK + tl.arange(0, BLOCK), routes * 0
-        values = tl.load(x + token * cols + col, mask=col < cols, other=0, eviction_policy=LOAD)
+        values = tl.load(x + token * cols + col, mask=col < cols, other=0)
         while first < routes:
             for step in tl.static_range(UNROLL):
                 row, column, live = _route(row_id_map, pad_offsets, token, first + step, routes, sizes, MASK)
@@ -114,7 +110,7 @@ def permute_kernel(
                 if rows is not None:
                     other = widen(tl.load(rows + row * cols + col, mask=inside, other=0.0), ARCH)
                     dots += tl.where(live & (each == column), tl.sum(widen(values, ARCH) * other), 0.0)
-                tl.store(out + row * cols + col, result, mask=inside, eviction_policy=STORE)
+                tl.store(out + row * cols + col, result, mask=inside)
                 if probs is not None:
                     carries = live & (part == 0)
                     tl.store(out_probs + row, tl.load(probs + token * slots + column, mask=carries), mask=carries)

@@ -76,6 +76,13 @@ def _totals(partial: tl.tensor, BLOCKS: tl.constexpr, WIDTH: tl.constexpr) -> tl
 
 
 @triton.jit
+def _numbered(ones: tl.tensor) -> tl.tuple:
+    """For a tile: each route's place among its expert's, its slot among its token's, and how many each of those has."""
+    routes = tl.sum(ones, 1, keep_dims=True)
+    return tl.where(ones != 0, tl.cumsum(ones, 0) - 1, -1), routes - tl.cumsum(ones, 1), tl.sum(ones, 0), routes
+
+
+@triton.jit
 def place_mask_kernel(
     routing: tl.tensor,
     partial: tl.tensor,
@@ -94,8 +101,10 @@ def place_mask_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     admit_next(ARCH)
-    wait_for_earlier(ARCH)
     block, each = tl.program_id(0), tl.arange(0, WIDTH)
+    expert, token, left = each[None, :], block * span + tl.arange(0, TILE)[:, None], span
+    place, slot, taken, routes = _numbered(_routed(routing, token, expert, tokens, experts, ARCH))
+    wait_for_earlier(ARCH)  # only now, since the first launch does not write the routing
     totals, earlier = _totals(partial, BLOCKS, WIDTH)
     starts = tl.cumsum(totals, 0) - totals + earlier
     if counts is not None:
@@ -103,20 +112,17 @@ def place_mask_kernel(
         offsets = tl.cumsum(padding, 0) - padding
         tl.store(counts + each, totals, mask=(each < experts) & (block == 0))
         tl.store(pad_offsets + each, offsets, mask=(each < experts) & (block == 0))
-    expert, first = each[None, :], block * span
-    while first < (block + 1) * span:
-        token = first + tl.arange(0, TILE)[:, None]
-        ones = _routed(routing, token, expert, tokens, experts, ARCH)
-        row, routes = starts[None, :] + tl.cumsum(ones, 0) - ones, tl.sum(ones, 1, keep_dims=True)
-        own, slot = row_id_map + token.to(tl.int64) * (2 * experts + 1), routes - tl.cumsum(ones, 1)
-        tl.store(own + slot, row, mask=ones != 0)
-        tl.store(own + slot + experts, expert, mask=ones != 0)
+    while left > 0:
+        own, row = row_id_map + token.to(tl.int64) * (2 * experts + 1), starts[None, :] + place
+        tl.store(own + slot, row, mask=place >= 0)
+        tl.store(own + slot + experts, expert, mask=place >= 0)
         tl.store(own + 2 * experts, routes, mask=token < tokens)
         if counts is not None:
             row += offsets[None, :]
-        tl.store(used + row, 1, mask=(ones != 0) & (row >= 0) & (row < capacity))
-        starts += tl.sum(ones, 0)
-        first += TILE
+        tl.store(used + row, 1, mask=(place >= 0) & (row >= 0) & (row < capacity))
+        starts, token, left = starts + taken, token + TILE, left - TILE
+        if left > 0:
+            place, slot, taken, routes = _numbered(_routed(routing, token, expert, tokens, experts, ARCH))
 
 
 @triton.jit

@@ -10,13 +10,12 @@ from tek_kernels.router.options import MAX_EXPERTS
 from tek_kernels.router.plan import INTEGERS, NUMBERS, checked, power_of_two
 
 _MAPS, _MOVES = "tek_kernels.permute.maps:", "tek_kernels.permute.kernel:"
-#: Every program of a map's second launch reads all programs' counts: how many programs, and counts at a time.
-_BLOCKS, _COUNTS = 128, 8192
-#: The elements of a map's tile, and its warps.
-MAP_TILES = {"mask": (2048, 8), "index": (8192, 8), "chunk": (4096, 8)}
-#: The experts that an index map counts at a time.
-_BINS = 32
-KNOBS = {"AHEAD": 1, "LOAD": "evict_first", "STORE": ""}
+#: By kind of map: the elements of a tile, its warps, and the most programs, each of which reads all the others' counts.
+MAP_TILES = {"mask": (1024, 4, 256), "wide": (4096, 8, 128), "index": (4096, 4, 256)}
+#: A mask of more experts is "wide".
+_NARROW = 64
+#: The counts that a program reads at a time, the experts that an index map counts at a time, and a chunk map's tile.
+_COUNTS, _BINS, _CHUNK_TILE = 8192, 32, 4096
 #: A move's bytes of a row at a time, its warps, and how many of a token's routes it follows at once.
 TILES = {"permute": (4096, 4, 2), "unpermute": (4096, 4, 2)}
 #: The rows that one program looks at, to zero those not used.
@@ -28,12 +27,14 @@ def _check_count(op: str, name: str, count: int, what: str, most: int, least: in
         raise ValueError(f"{op}: {name} has {count} {what}; accepted: {least} to {most}")
 
 
-def _counting(form: str, writes: tuple[str, ...], items: int, tile: int, arch: int, **sizes: int) -> Launch:
+def _counting(form: str, writes: tuple[str, ...], items: int, width: int, arch: int, **sizes: int) -> Launch:
     """The first launch of a map. Each program takes a `span` of whole tiles."""
-    span = round_up(cdiv(max(items, 1), _BLOCKS if arch else 4), tile)
+    elements, warps, blocks = MAP_TILES["wide" if width > _NARROW else form]
+    tile = min(max(elements // width, 1), 256)
+    span = round_up(cdiv(max(items, 1), blocks if arch else 4), tile)
     grid = cdiv(max(items, 1), span)
     kernel, constants = f"{_MAPS}count_{form}_kernel", {"TILE": tile, "ARCH": arch}
-    return Launch(kernel, grid, MAP_TILES[form][1], ("routing",), (), writes, sizes | {"span": span}, constants)
+    return Launch(kernel, grid, warps, ("routing",), (), writes, sizes | {"span": span}, constants)
 
 
 def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Plan:
@@ -45,9 +46,8 @@ def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Pl
     width, each = power_of_two(experts), Array((experts,), "int32")
     outputs = {"row_id_map": Array((tokens, 2 * experts + 1), "int32"), "used": Array((options.rows,), "bool")}
     counts = {"counts": each, "pad_offsets": each} if options.counted else {}
-    tile = min(max(MAP_TILES["mask"][0] // width, 1), 128)
     sizes = {"tokens": tokens, "experts": experts, "capacity": options.rows}
-    count = _counting("mask", ("partial", "used", "row_id_map"), tokens, tile, arch, **sizes)
+    count = _counting("mask", ("partial", "used", "row_id_map"), tokens, width, arch, **sizes)
     count = replace(count, constants={**count.constants, "WIDTH": width})
     place = replace(
         count,
@@ -56,7 +56,7 @@ def plan_mask_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> Pl
         updates=("used", "row_id_map"),
         writes=tuple(counts),
         sizes={**count.sizes, "align": options.align},
-        constants={**count.constants, "BLOCKS": min(max(_COUNTS // width, 1), _BLOCKS)},
+        constants={**count.constants, "BLOCKS": min(_COUNTS // width, 256)},
     )
     return Plan(inputs, outputs | counts, (count, place), {"partial": Array((count.grid, width), "int32")})
 
@@ -68,8 +68,8 @@ def plan_index_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> P
     _check_count("index_map", "routing", topk, "routes for a token", MAX_EXPERTS)
     _check_count("index_map", "routing", tokens * topk, "routes", MAX_DIM // 2, 0)
     outputs = {"row_id_map": Array((topk, tokens), "int32"), "used": Array((options.rows,), "bool")}
-    tile, sizes = MAP_TILES["index"][0] // _BINS, {"tokens": tokens, "topk": topk, "capacity": options.rows}
-    count = _counting("index", ("partial", "highest", "used"), tokens * topk, tile, arch, **sizes)
+    sizes = {"tokens": tokens, "topk": topk, "capacity": options.rows}
+    count = _counting("index", ("partial", "highest", "used"), tokens * topk, _BINS, arch, **sizes)
     count = replace(count, constants={**count.constants, "BINS": _BINS})
     place = replace(
         count,
@@ -77,7 +77,7 @@ def plan_index_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> P
         reads=("routing", "partial", "highest"),
         updates=("used",),
         writes=("row_id_map",),
-        constants={**count.constants, "BLOCKS": _BLOCKS},
+        constants={**count.constants, "BLOCKS": MAP_TILES["index"][2]},
     )
     scratch = {"partial": Array((MAX_INDEX * count.grid,), "int32"), "highest": Array((count.grid,), "int32")}
     return Plan(inputs, outputs, (count, place), scratch)
@@ -89,11 +89,11 @@ def plan_chunk_map(options: Layout, inputs: Mapping[str, Array], arch: int) -> P
     check_inputs("chunk_map", inputs, reads)
     _check_count("chunk_map", "sizes", chunks := sizes.shape[0], "chunks", MAX_INDEX)
     width = max(power_of_two(chunks), 16)
-    tile = max(MAP_TILES["chunk"][0] // width, 1)
+    tile = max(_CHUNK_TILE // width, 1)
     launch = Launch(
         _MAPS + "place_chunks_kernel",
         grid=cdiv(options.rows, tile),
-        warps=MAP_TILES["chunk"][1],
+        warps=8,
         reads=tuple(reads),
         updates=("used",),
         writes=("row_id_map",),
@@ -133,7 +133,7 @@ def _move(
         updates=("used",) if "used" in outputs else (),
         writes=tuple(name for name in outputs if name != "used"),
         sizes={"tokens": tokens, "slots": slots, "capacity": capacity, "cols": cols, "parts": parts},
-        constants=constants | ({"IDLE": _IDLE_ROWS, **KNOBS} if op == "permute" else {}),
+        constants=constants | ({"IDLE": _IDLE_ROWS} if op == "permute" else {}),
         multiples=() if cols % 16 else ("cols",),
     )
     return (launch,) if launch.grid else ()

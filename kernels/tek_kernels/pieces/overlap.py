@@ -16,6 +16,6 @@ def admit_next(ARCH: tl.constexpr) -> None:
 
 @triton.jit
 def wait_for_earlier(ARCH: tl.constexpr) -> None:
-    """Until the kernel ahead has ended. Every program must call this, and before it may only prefetch."""
+    """Until the kernel ahead has ended. Every program must call this before it writes, or reads what may be in flux."""
     if ARCH >= 90:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
