@@ -154,6 +154,8 @@ class _Overlapped:
         own, rank, onward = described[moving], lax.axis_index(axes), [(i, (i + 1) % count) for i in range(count)]
         summed, total = dim >= own.lead, None
         for step in range(count):
+            # Left to itself, XLA makes the first transfers before any GEMM.
+            total, copies = lax.optimization_barrier((total, copies))
             source, pair = (rank - step - op.is_reduce_scatter) % count, list(copies)
             if op.is_reduce_scatter:
                 pair[moving] = own.chunk(pair[moving], dim, source, count)

@@ -5,7 +5,7 @@ results are merged by their `lse`. Backward, the gradients of keys and values go
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,19 +40,24 @@ def _decoded(encoded: tuple[jax.Array, jax.Array], dtype: Any) -> jax.Array:
     return (JAX.decode_fp8(codes, "e4m3") * step).astype(dtype)
 
 
-def _visitors(shard: Shard, inputs: Named, ring: bool) -> Iterator[tuple[int, Named]]:
-    """Each distance with the keys and values of the rank that is so far behind. Under FP8 they travel as codes."""
-    fp8, dtype = shard.settings.options.fp8, inputs["k"].dtype
+def _visit(shard: Shard, inputs: Named, ring: bool, step: Callable[[int, Named, Any], Any], sums: Any) -> Any:
+    """`sums = step(distance, keys and values, sums)` with those of each rank that is so far behind.
+
+    Under FP8 they travel as codes. In a ring, the next ones travel during the step.
+    """
+    fp8, dtype, distances = shard.settings.options.fp8, inputs["k"].dtype, list(shard.steps)
     own: dict[str, Any] = {name: _encoded(inputs[name]) if fp8 else inputs[name] for name in "kv"}
-    held, last = own if ring else lax.all_gather(own, shard.axes), 0
-    for distance in shard.steps:
-        if ring:  # no transfer waits for a computation, so XLA can run them together
-            found = held = _shift(shard, held, distance - last)
+    held = _shift(shard, own, min(distances, default=0)) if ring else lax.all_gather(own, shard.axes)
+    for distance, following in zip(distances, distances[1:] + distances[-1:], strict=True):
+        if ring:
+            found, held = held, _shift(shard, held, following - distance)
         else:
             source = (shard.rank - distance) % shard.order.ranks
             found = jax.tree.map(lambda x, source=source: x[source], held) if distance else own
-        last = distance
-        yield distance, {name: _decoded(x, dtype) if fp8 else x for name, x in found.items()}
+        sums = step(distance, {name: _decoded(x, dtype) if fp8 else x for name, x in found.items()}, sums)
+        if ring and following != distance:  # left to itself, XLA makes all the transfers first, and keeps them all
+            held, sums = lax.optimization_barrier((held, sums))
+    return sums
 
 
 def _share(lse: jax.Array, total: jax.Array) -> jax.Array:
@@ -64,13 +69,13 @@ def _forward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
     options, dtype = shard.settings.options, inputs["q"].dtype
     wanted = results_of(options, inputs, False)
     rounded = {name: _decoded(_encoded(inputs[name]), dtype) for name in "qkv" if options.fp8}
-    q, out = rounded.get("q", inputs["q"]), jnp.zeros(wanted["out"].shape, jnp.float32)
-    lse, top = jnp.full(wanted["lse"].shape, -math.inf, jnp.float32), jnp.full(wanted["lse"].shape[:2], -math.inf)
-    for distance, keys in _visitors(shard, inputs, ring):
+
+    def step(distance: int, keys: Named, sums: Any) -> Any:
+        out, lse, top = sums
         for meeting in shard.steps[distance]:
             settings, given = shard.call(distance, meeting)
-            given |= {"q": shard.part(q, meeting.q)} | {name: shard.part(x, meeting.kv) for name, x in keys.items()}
-            found = attend(settings, given, False)
+            given["q"] = shard.part(rounded.get("q", inputs["q"]), meeting.q)
+            found = attend(settings, given | {name: shard.part(x, meeting.kv) for name, x in keys.items()}, False)
             live = shard.own(meeting.live)
             found = {name: jnp.where(live, x, 0 if name == "out" else -math.inf) for name, x in found.items()}
             before = shard.part(lse, meeting.q, 2)
@@ -78,6 +83,10 @@ def _forward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
             merged = shard.part(out, meeting.q) * _share(before, after) + found["out"] * _share(found["lse"], after)
             out, lse = shard.put(out, merged, meeting.q), shard.put(lse, after, meeting.q, 2)
             top = jnp.maximum(top, found.get("top", top))
+        return out, lse, top
+
+    nothing = [jnp.full(wanted["lse"].shape[:rank], -math.inf, jnp.float32) for rank in (3, 2)]
+    out, lse, top = _visit(shard, inputs, ring, step, (jnp.zeros(wanted["out"].shape, jnp.float32), *nothing))
     if "sink" in inputs:
         before, lse = lse, jnp.logaddexp(lse, inputs["sink"].astype(jnp.float32)[:, None])
         out *= _share(before, lse)
@@ -85,31 +94,28 @@ def _forward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
         out = jnp.where(shard.wrong[:, None, None, None], math.nan, out)
     results = {"out": out.astype(dtype), "lse": lse} | {f"{name}_rounded": x for name, x in rounded.items()}
     if options.max_logit:  # gathered, since a maximum over shards may drop a NaN
-        results["top"] = lax.all_gather(top.astype(jnp.float32), shard.axes).max(0)
+        results["top"] = lax.all_gather(top, shard.axes).max(0)
     return {name: results[name] for name in wanted}
 
 
-def _home(shard: Shard, by_distance: dict[int, Named], zeros: Named, ring: bool) -> Named:
-    """The sum of what every rank found for this rank's keys and values."""
+def _home(shard: Shard, owed: dict[int, Named], zeros: Named, ring: bool) -> Named:
+    """The gradients of this rank's keys and values, from what each rank owes the one so far behind it."""
     if ring:
-        total, last = zeros, None
-        for distance, found in by_distance.items():
-            total = found if last is None else jax.tree.map(jnp.add, _shift(shard, total, distance - last), found)
-            last = distance
-        return _shift(shard, total, -(last or 0))
+        distance, total = next(iter(owed.items()), (0, zeros))
+        return _shift(shard, total, -distance)
     ranks = shard.order.ranks
-    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *(by_distance.get(d, zeros) for d in range(ranks)))
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *(owed.get(d, zeros) for d in range(ranks)))
     by_source = jax.tree.map(lambda x: x[(shard.rank - jnp.arange(ranks)) % ranks], stacked)
     return lax.psum_scatter(by_source, shard.axes)
 
 
 def _backward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
-    dq, zeros = jnp.zeros(inputs["q"].shape, jnp.float32), {x: jnp.zeros(inputs[x].shape, jnp.float32) for x in "kv"}
-    by_distance: dict[int, Named] = {}
     # Otherwise XLA may keep the forward pass's visitors, or fetch these long before their use.
     inputs = inputs | lax.optimization_barrier({name: inputs[name] for name in ("k", "v", "dout")})
-    for distance, keys in _visitors(shard, inputs, ring):
-        sums = by_distance[distance] = dict(zeros)
+    zeros = {name: jnp.zeros(inputs[name].shape, jnp.float32) for name in "kv"}
+
+    def step(distance: int, keys: Named, sums: Any) -> Any:
+        (dq, owed), own = sums, dict(zeros)
         for meeting in shard.steps[distance]:
             settings, given = shard.call(distance, meeting)
             given |= {name: shard.part(inputs[name], meeting.q, _TOKENS[name]) for name in ("q", "out", "dout", "lse")}
@@ -117,8 +123,15 @@ def _backward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
             found = {name: jnp.where(shard.own(meeting.live), x, 0) for name, x in found.items()}
             dq = shard.put(dq, shard.part(dq, meeting.q) + found["dq"], meeting.q)
             for name in "kv":
-                sums[name] = shard.put(sums[name], shard.part(sums[name], meeting.kv) + found[f"d{name}"], meeting.kv)
-    gradients = {"q": dq} | _home(shard, by_distance, zeros, ring)
+                own[name] = shard.put(own[name], shard.part(own[name], meeting.kv) + found[f"d{name}"], meeting.kv)
+        if not ring:
+            return dq, owed | {distance: own}
+        for last, total in owed.items():  # the sum so far follows its keys, one step behind
+            own = jax.tree.map(jnp.add, own, _shift(shard, total, distance - last))
+        return dq, {distance: own}
+
+    dq, owed = _visit(shard, inputs, ring, step, (jnp.zeros(inputs["q"].shape, jnp.float32), {}))
+    gradients = {"q": dq} | _home(shard, owed, zeros, ring)
     results = {f"d{name}": x.astype(inputs[name].dtype) for name, x in gradients.items()}
     if "sink" in inputs:  # padding's output is 0, whatever its gradient holds
         out = inputs["out"].astype(jnp.float32)

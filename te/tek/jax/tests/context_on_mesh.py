@@ -24,7 +24,7 @@ from tek.jax.attention import CPStrategy, QKVLayout, ReorderStrategy, SequenceDe
 from tek.jax.cpp_extensions import CollectiveOp, CollectiveOpSet
 from tek.jax.dense import dense
 from tek.jax.layernorm_mlp import layernorm_mlp
-from tek.jax.tests import layers
+from tek.jax.tests import experts_on_mesh, layers
 from tek.jax.tests.attention_support import attend
 from tek.jax.tests.on_mesh import outcome
 from tek.jax.tests.support import RECIPES, assert_close, normal, quantizers
@@ -228,7 +228,24 @@ def as_one_of_two_processes(port, index):
     assert (jax.process_count(), jax.device_count()) == (2, 8)
     Case(True, 1, IDS, **PACKED).check(mesh_of(t=2, c=4), spec=(None, "c", "t"))
     collective_gemm(two_layers, "delayed", fsdp=True)
+    experts_on_mesh.across_processes()
     jax.distributed.shutdown()
+
+
+def unhidden(text, work):
+    """The transfers of a scheduled GPU program during which no call of `work` runs."""
+    waiting, exposed = {}, []
+    for line in text[text.index("ENTRY") :].splitlines():
+        name = line.partition("=")[0].strip()
+        if work in line:
+            waiting = dict.fromkeys(waiting, True)
+        elif " collective-permute-start(" in line:
+            waiting[name] = False
+        elif done := re.search(r" collective-permute-done\((\S+?)\)", line):
+            exposed += [name] * (not waiting.pop(done[1]))
+        elif " collective-permute(" in line:
+            exposed.append(name)
+    return exposed
 
 
 def on_mock_gpus():
@@ -247,17 +264,14 @@ def on_mock_gpus():
         text = compiled(attention, *[((1, 32768, 8, 128), P(None, "c", "t"))] * 3)
     assert text.count('"__cudnn$fmha') == 18 and "32768" not in re.sub(r"metadata=.*|backend_config=.*", "", text)
     assert "collective-permute" in text and "all-gather" not in text and " conditional(" not in text
+    assert len(unhidden(text, '"__cudnn$fmha')) <= 2  # only the gradients' last step home
 
     sets = [quantizers(RECIPES["current"])] * 2
     operands = ((2, 4096, 1024), P("d", "t")), ((1024, 2, 4096), P(None, None, "t")), ((4096, 1024), P("t"))
     with jax.set_mesh(mesh_of(d=2, t=4)), te.autocast(mesh_resource=te.MeshResource("d", tpsp_resource="t")):
         text = compiled(lambda *x: fused_mlp(*x, sets, 1), *operands)
     assert text.count(f'"{cublas.FP8_CALL}"') == 6 * 4 and "all-gather" not in text and "reduce-scatter" not in text
-    waiting, overlapped = 0, 0
-    for line in text[text.index("ENTRY") :].splitlines():
-        waiting += ("collective-permute-start(" in line) - ("collective-permute-done(" in line)
-        overlapped += waiting > 0 and cublas.FP8_CALL in line
-    assert overlapped >= 6 * 3, overlapped
+    assert not unhidden(text, cublas.FP8_CALL)
 
 
 partial = functools.partial

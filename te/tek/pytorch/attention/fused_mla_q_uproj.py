@@ -156,8 +156,8 @@ class FusedMLAQUpProjRopeQuant:
         fuse_wgrad_accumulation: bool,
         tp_group: Any,
         sequence_parallel: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of x and of the weight, given that of the projection before RoPE, [tokens, heads · width]."""
+    ) -> tuple[Tensor, Tensor | None, None]:
+        """The gradients of x, the weight and the absent bias, given that of the product [tokens, heads · width]."""
         _check_alone(tp_group)
         grad, w_q = plain(grad_output, "grad_output"), as_weight(w_q, "w_q")
         lead, dtype = tuple(x_saved.shape[:-1]), choice("act_dtype", act_dtype, FLOAT_TYPES)
@@ -168,7 +168,7 @@ class FusedMLAQUpProjRopeQuant:
         layer = layer._replace(weight_dtype=w_q.dtype)
         grads, weight = layer.cast_grad(grad.to(dtype)), layer.operands([grad], w_q, None)[1]
         dweight = layer.parameter_gradients(grads, _copy(layer, x_saved, "col"))[0]
-        return layer.input_gradient(grads, weight), dweight
+        return layer.input_gradient(grads, weight), dweight, None
 
     @classmethod
     @untraced

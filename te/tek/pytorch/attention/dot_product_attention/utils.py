@@ -26,9 +26,9 @@ def mxfp8_quantize_only(tensor_quantizer_pairs: Iterable[tuple[Tensor, MXFP8Quan
     return [quantizer(tensor) for tensor, quantizer in tensor_quantizer_pairs]
 
 
-def mxfp8_transpose_swizzle(tensors: Iterable[Any], src_format: str) -> None:
+def mxfp8_transpose_swizzle(fp8_tensors: Iterable[Any], src_format: str) -> None:
     """Checks that the tensors are ready for attention, which here reads MXFP8 scales in whatever layout they have."""
     choice("src_format", src_format, _FORMATS)
-    for tensor in tensors:
+    for tensor in fp8_tensors:
         if not isinstance(tensor, MXFP8TensorStorage):
-            raise TypeError(f"tensors holds a {type(tensor).__name__}; accepted: MXFP8 tensors")
+            raise TypeError(f"fp8_tensors holds a {type(tensor).__name__}; accepted: MXFP8 tensors")
