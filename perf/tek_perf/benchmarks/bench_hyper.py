@@ -15,8 +15,7 @@ def test_mhc(contest, name, direction):
     from tek_perf.steps import hyper, kernels, on_both
 
     sides = on_both(lambda te: hyper.mixing_step(te, name, direction == "backward", contest.device))
-    if name in ("projection", "aggregate", "expand"):
-        sides[COPY] = lambda: kernels.copy_step(casts.MATRIX.shape, contest.device)
+    sides[COPY] = lambda: kernels.copy_step(casts.MATRIX.shape, contest.device)
     contest.run("mhc", sides, kernel=True)
 
 

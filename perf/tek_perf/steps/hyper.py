@@ -41,17 +41,17 @@ def mixing_step(te: ModuleType, name: str, backward: bool, device: torch.device)
 
     x, f, four, res = normal(device, s, b, width, 4), normal(device, s, b, width), fp32(s, b, 4), fp32(s, b, 4, 4)
     phi, alpha, beta = (fp32(24, 4 * width) - 0.5) / width**0.5, fp32(3), fp32(1, 24)
-    # With how many arrays of f's size each direction must move.
+    # With how many arrays of f's size each direction must move, if it moves any.
     calls: dict[str, tuple[Callable[..., Any], Sequence[Tensor], tuple[int, int]]] = {
         "projection": (mhc.mhc_fused_projection, (x.view(s * b, -1), phi), (4, 8)),
         "scale": (lambda *given: mhc.mhc_fused_scale(*given, 4), (fp32(s * b, 32), alpha, beta, fp32(s * b)), (0, 0)),
         "sinkhorn": (mhc.mhc_fused_sinkhorn, (res,), (0, 0)),
         "aggregate": (lambda *given: mhc.mhc_fused_aggregate(*given, 4), (x, four), (5, 9)),
         "expand": (lambda f, *rest: mhc.mhc_fused_expand_combine(f, None, *rest, 4), (f, four, x, res), (9, 14)),
-        "block": (block, (x, phi, alpha, beta), (0, 0)),
+        "block": (block, (x, phi, alpha, beta), (18, 31)),
     }
     function, inputs, moved = calls[name]
-    return _one_way(function, inputs, backward, moved[backward] * f.nbytes)
+    return _one_way(function, inputs, backward, moved[backward] * f.nbytes or (2 + backward) * inputs[0].nbytes)
 
 
 def query_step(te: Any, fused: bool, quantized: bool, device: torch.device) -> Step:
