@@ -35,7 +35,9 @@ def _publish(state: tl.tuple, copies: tl.tuple, group: tl.tensor, sizes: tl.tupl
             if SPEC.scaling == "delayed":
                 tl.store(copies[side][1] + group, divide(1.0, tl.load(state[0] + group * sizes[2])))
             elif SPEC.scaling == "current":
-                tl.store(copies[side][1] + group, scale_from_amax(tl.load(state[3] + group * sizes[2]), SPEC, JOB.cap)[1])
+                tl.store(
+                    copies[side][1] + group, scale_from_amax(tl.load(state[3] + group * sizes[2]), SPEC, JOB.cap)[1]
+                )
             elif not SPEC.row_scaled:
                 tl.store(copies[side][2] + group, tl.load(state[3 - side * SPEC.two_amaxes] + group))
             elif side == 1:
@@ -91,6 +93,7 @@ def _quantize(
         JOB.cap,
         JOB.arch,
         end if JOB.ragged else sizes[0],
+        tl.constexpr(JOB.evictions[2]),
     )
 
 
@@ -134,6 +137,7 @@ def _measure(x: tl.tensor, place: tl.tuple, state: tl.tuple, sizes: tl.tuple, JO
 def _work(
     inputs: tl.tuple,
     place: tl.tuple,
+    later: tl.tuple,
     measures: tl.tensor,
     state: tl.tuple,
     outputs: tl.tuple,
@@ -144,13 +148,18 @@ def _work(
     """Measure or store a tile of a group, and its partner if it is `paired`."""
     group, row0, col0, shift, end, width = place
     partner = group, row0, col0 + width // 256 * 128, shift, end, width
+    if JOB.ahead > 0 and not JOB.late:
+        prefetch(inputs, later, JOB)
     if JOB.measuring or (JOB.fused and measures):
-        tile, second, _ = produce(inputs, place, JOB, JOB.activation is not None)
+        tile, second, _ = produce(inputs, place, JOB, False)
         _measure(tile, place, state, sizes, JOB)
         if JOB.paired:
             _measure(second, partner, state, sizes, JOB)
     else:
-        first, other, dprobs = produce(inputs, place, JOB, JOB.activation is not None or JOB.once)
+        first, other, dprobs = produce(inputs, place, JOB, True)
+        if JOB.ahead > 0 and JOB.late:
+            tl.debug_barrier()  # keeps these requests behind the program's own
+            prefetch(inputs, later, JOB)
         if outputs[4] is not None:
             row = row0 + tl.arange(0, JOB.tile_rows)
             tl.store(outputs[4] + row, dprobs, mask=row < end)
@@ -159,6 +168,15 @@ def _work(
         _store(first, place, state, outputs, sizes, steps, JOB)
         if JOB.paired:
             _store(other, partner, state, outputs, sizes, steps, JOB)
+
+
+@triton.jit
+def _later(splits: tl.tensor, steps: tl.tensor, index: tl.tensor, sizes: tl.tuple, JOB: tl.constexpr) -> tl.tuple:
+    """The tile to `prefetch`. One of no group gets no rows."""
+    groups, rows, across, tiles, stripes = sizes
+    index = tl.minimum(index + JOB.ahead, tiles - 1)
+    group, _, row0, shift, end = locate(splits, groups, steps, index, across, rows, stripes, JOB.ragged, JOB.tile_rows)
+    return tl.minimum(group, groups - 1), row0, index % across * JOB.tile_cols, shift, tl.where(group < groups, end, 0)
 
 
 @triton.jit
@@ -181,6 +199,7 @@ def grouped_kernel(
     table: tl.tensor,
     grad: tl.tensor,
     probs: tl.tensor,
+    splits: tl.tensor,
     steps: tl.tensor,
     scale: tl.tensor,
     seed: tl.tensor,
@@ -222,18 +241,16 @@ def grouped_kernel(
     )
     index = tiles - 1 - tl.program_id(0) if JOB.measuring else tl.program_id(0)
     if index < tiles:
-        group, measures, row0, shift, end = locate(steps, index, across, rows, stripes, JOB.ragged, JOB.tile_rows)
-        if JOB.ahead > 0:
-            later = tl.minimum(index + JOB.ahead, tiles - 1)
-            found = locate(steps, later, across, rows, stripes, JOB.ragged, JOB.tile_rows)
-            if found[0] < groups:
-                prefetch(inputs, found, later % across * JOB.tile_cols, JOB)
+        group, measures, row0, shift, end = locate(
+            splits, groups, steps, index, across, rows, stripes, JOB.ragged, JOB.tile_rows
+        )
+        later = _later(splits, steps, index, (groups, rows, across, tiles, stripes), JOB)
         place = group, row0, index % across * JOB.tile_cols, shift, end, cols * (1 + (JOB.mixed or JOB.paired))
         if dprobs_parts is not None:
             dprobs_parts += (index % across).to(tl.int64) * rows + shift
         if group < groups:
             outputs = out, copies[0], copies[1], dbias_parts, dprobs_parts
-            _work(inputs, place, measures, state, outputs, sizes, (stripes, data_step, row_step, col_step), JOB)
+            _work(inputs, place, later, measures, state, outputs, sizes, (stripes, data_step, row_step, col_step), JOB)
         elif group == groups:
             _clear(out, dprobs_parts, place, JOB)
     elif JOB.publishes:

@@ -8,7 +8,7 @@ from typing import Any
 from tek_kernels.activation.options import Activation
 from tek_kernels.formats import ITEMSIZE
 from tek_kernels.grouped_quantize import tiles
-from tek_kernels.grouped_quantize.layout import APART, STRIPE, capacity, ragged_arrays, stacked_arrays
+from tek_kernels.grouped_quantize.layout import APART, SEARCHED, STRIPE, capacity, ragged_arrays, stacked_arrays
 from tek_kernels.layout import padded
 from tek_kernels.plan import Array, Launch, Plan, cdiv, round_up
 from tek_kernels.quantize.options import Quantize
@@ -17,7 +17,7 @@ from tek_kernels.quantize.reference import overflow_cap
 from tek_kernels.spec import QuantSpec
 from tek_kernels.tiles import Tile, amax_kind, cast_kind
 
-_READS = ("x", "table", "grad", "probs", "steps", "scale", "seed", "amax_t", "amax")
+_READS = ("x", "table", "grad", "probs", "splits", "steps", "scale", "seed", "amax_t", "amax")
 _UNALIGNED = ("splits", "probs", "scale", "seed", "amax_t", "amax")
 _SUMMED_COLS = 32
 
@@ -40,9 +40,10 @@ class Job:
     tile_cols: int
     run: int
     ahead: int
+    late: bool
     arch: int
     fused: bool = False  # it both measures and casts: see `schedule`
-    once: bool = False
+    evictions: tuple[str, str, str] = ("", "", "")  # the policies of a measuring read, the last read, and the stores
 
     @property
     def element(self) -> Any:
@@ -147,10 +148,16 @@ class Planner:
         members = tuple(f"x.{index}" for index in range(groups.count)) if "x.0" in inputs else ()
         self.tables = {"table": members} if members else {}
         self.outputs: dict[str, Array] = {}
-        self.scratch = {"steps": Array((groups.steps, 4), "int32")} if groups.ragged else {}
+        self.scratch: dict[str, Array] = {}
+        if groups.ragged and groups.count > (SEARCHED if tiles.ONCE[0] else 0):
+            self._tabulate()
         self.launches: list[Launch] = []
         self.zeroed: tuple[str, ...] = ()
         self._schedule: dict[str, int] = {}
+
+    def _tabulate(self, times: int = 1) -> None:
+        """Have a first launch write a table of steps. Without one, each program finds its group among the sizes."""
+        self.scratch["steps"] = Array((times * self.groups.steps, 4), "int32")
 
     def _job(self, tile: Tile, measuring: bool, rounded: bool) -> Job:
         groups = self.groups
@@ -160,9 +167,7 @@ class Planner:
         source = groups.dtype, groups.ragged, groups.activation, groups.interleave, mixed, paired, together
         ahead = tile.ahead if self.arch and not (mixed or groups.interleave) else 0
         rounded = rounded and groups.activation is not None
-        return Job(
-            self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, self.arch, once=tiles.ONCE[0]
-        )
+        return Job(self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, tile.late, self.arch)
 
     def _across(self, job: Job) -> int:
         width = self.groups.width
@@ -170,7 +175,7 @@ class Planner:
 
     def _pass(self, job: Job, warps: int, updates: tuple[str, ...], writes: tuple[str, ...]) -> None:
         groups, across = self.groups, self._across(job)
-        known = {**self.inputs, **self.scratch, **self.tables}
+        known = {*self.inputs, *self.scratch, *self.tables} - ({"splits"} if "steps" in self.scratch else set())
         count = groups.steps * (1 + job.fused) * (STRIPE // job.tile_rows) * across
         stored_rows, stored_cols = groups.stored(self.spec)
         stride = (self.inputs["scale"].shape[0] - 1) // max(groups.count - 1, 1) if "scale" in self.inputs else 1
@@ -219,9 +224,9 @@ class Planner:
         read = STRIPE * max(groups.cols, 1) * (1 + job.gated + groups.backward) * ITEMSIZE[groups.dtype]
         programs = self._across(job) * (1 + job.paired) * STRIPE // job.tile_rows
         self._schedule = {"programs": programs, "lag": reuse.lag // read, "cached": reuse.cached // read}
-        self.scratch["steps"] = Array((2 * groups.steps, 4), "int32")
+        self._tabulate(2)
         self.scratch["amax"] = Array((groups.count, APART), "float32")
-        return replace(job, fused=True, once=True)
+        return replace(job, fused=True, evictions=reuse.evictions)
 
     def store(self, plain: bool = False, dbias: str = "", rounded: bool = False) -> None:
         """The launches that write the copies, the matrix itself, and the gradients of the bias and of `probs`."""
@@ -232,6 +237,8 @@ class Planner:
         tile = tiles.tile_for(kind, self.arch, groups.producer)
         job = self._job(tile, False, rounded)
         updates: tuple[str, ...] = ("amax",) if spec and spec.scaling == "delayed" else ()
+        if dbias and groups.ragged:  # its last sum needs each group's first stripe
+            self._tabulate()
         if fused:
             job, updates = self._reuse(job), ("amax",)
         elif unmeasured:

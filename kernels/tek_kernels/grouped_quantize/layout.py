@@ -22,6 +22,8 @@ STRIPE = 128
 MAX_GROUPS = 4096
 #: Words between the amaxes of a launch that measures and casts: a cache line for each, with its count of tiles to go.
 APART = 32
+#: Among up to this many groups, a warp finds a stripe's own by itself, which saves a launch.
+SEARCHED = 32
 
 
 def capacity(rows: int, groups: int) -> int:

@@ -78,7 +78,9 @@ def grouped_dequantize_kernel(
     """`dequantize_kernel` for one group's tile. In a ragged column copy (`COLUMNS`), stripes run down the matrix."""
     index = tl.program_id(0)
     RAGGED: tl.constexpr = steps is not None
-    group, _, first, shift, end = locate(steps, index, across, rows, stripes, RAGGED, STRIPE if COLUMNS else TILE_ROWS)
+    group, _, first, shift, end = locate(
+        None, groups, steps, index, across, rows, stripes, RAGGED, STRIPE if COLUMNS else TILE_ROWS
+    )
     if COLUMNS:
         row0, col0, end = index % across * TILE_ROWS, first, rows
     else:

@@ -16,7 +16,7 @@ from tek_kernels.pieces.numbers import bits
 from tek_kernels.pieces.overlap import admit_next, wait_for_earlier
 
 STRIPE = tl.constexpr(layout.STRIPE)
-APART = tl.constexpr(layout.APART)
+APART, SEARCHED = tl.constexpr(layout.APART), tl.constexpr(layout.SEARCHED)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def schedule_kernel(
     if splits is None:
         starts, sizes = index * 0, tl.where(index < groups, rows, 0)
     else:
-        wanted = tl.minimum(tl.maximum(tl.load(splits + index, mask=index < groups, other=0).to(tl.int64), 0), rows)
+        wanted = _size(splits, index, groups, rows).to(tl.int64)
         sums = tl.cumsum(wanted, 0)
         starts = tl.minimum(sums - wanted, rows).to(tl.int32)
         sizes = tl.where(index == groups, extent, tl.minimum(sums, rows).to(tl.int32)) - starts
@@ -93,7 +93,34 @@ def schedule_kernel(
 
 
 @triton.jit
+def _add_rows(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """A sum that stops beyond any matrix's rows, so that it cannot overflow."""
+    return tl.minimum(a + b, 2**30 - 1)
+
+
+@triton.jit
+def _size(splits: tl.tensor, index: tl.tensor, groups: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    given = tl.load(splits + index, mask=(index >= 0) & (index < groups), other=0)
+    return tl.minimum(tl.maximum(given, 0), rows).to(tl.int32)
+
+
+@triton.jit
+def _search(splits: tl.tensor, groups: tl.tensor, rows: tl.tensor, stripe: tl.tensor) -> tl.tuple:
+    """A stripe's step, from the sizes themselves."""
+    index = tl.arange(0, SEARCHED)
+    starts = tl.minimum(tl.associative_scan(_size(splits, index - 1, groups, rows), 0, _add_rows), rows)
+    ends = tl.minimum(starts + _size(splits, index, groups, rows), rows)
+    lasts = tl.cumsum((ends - starts + (STRIPE - 1)) // STRIPE, 0)
+    before = lasts <= stripe
+    shift = tl.max(tl.where(before, ends, 0)) - tl.max(tl.where(before, lasts, 0)) * STRIPE
+    end = tl.min(tl.where(before, rows, ends)) - shift
+    return 2 * tl.minimum(tl.sum(before.to(tl.int32)), groups), stripe * STRIPE, shift, end
+
+
+@triton.jit
 def locate(
+    splits: tl.tensor,
+    groups: tl.tensor,
     steps: tl.tensor,
     index: tl.tensor,
     across: tl.tensor,
@@ -109,15 +136,17 @@ def locate(
     DOWN: tl.constexpr = STRIPE // TILE_ROWS
     line = index // across
     step = line // DOWN
-    if steps is None:
+    if splits is not None:
+        kind, row0, shift, end = _search(splits, groups, rows, step)
+    elif steps is None:
         kind, row0 = step // stripes * 2, step % stripes * STRIPE
     else:
         kind, row0 = tl.load(steps + step * 4), tl.load(steps + step * 4 + 1) // STRIPE * STRIPE
-    if RAGGED:
-        shift, end = tl.load(steps + step * 4 + 2).to(tl.int64), tl.load(steps + step * 4 + 3)
-    else:
+    if not RAGGED:
         shift, end = (kind >> 1).to(tl.int64) * rows, rows
-    return kind >> 1, (kind & 1) != 0, row0 + line % DOWN * TILE_ROWS, shift, end
+    elif splits is None:
+        shift, end = tl.load(steps + step * 4 + 2), tl.load(steps + step * 4 + 3)
+    return kind >> 1, (kind & 1) != 0, row0 + line % DOWN * TILE_ROWS, shift.to(tl.int64), end
 
 
 @triton.jit

@@ -22,9 +22,9 @@ def _matrix(inputs: tl.tuple, group: tl.tensor, shift: tl.tensor, JOB: tl.conste
 
 
 @triton.jit
-def prefetch(inputs: tl.tuple, found: tl.tuple, col0: tl.tensor, JOB: tl.constexpr) -> None:
-    """Bring into L2 what a tile that `locate` found will read."""
-    group, _, row0, shift, end = found
+def prefetch(inputs: tl.tuple, later: tl.tuple, JOB: tl.constexpr) -> None:
+    """Bring into L2 what a later tile will read. That is (group, row0, col0, shift, end)."""
+    group, row0, col0, shift, end = later
     cols = inputs[4]
     stride = cols * (1 + JOB.gated)
     x = _matrix(inputs, group, shift, JOB) + row0.to(tl.int64) * stride + col0
@@ -38,12 +38,14 @@ def prefetch(inputs: tl.tuple, found: tl.tuple, col0: tl.tensor, JOB: tl.constex
 
 @triton.jit
 def _load(
-    x: tl.tensor, place: tl.tuple, stride: tl.tensor, sources: tl.tensor, JOB: tl.constexpr, ONCE: tl.constexpr
+    x: tl.tensor, place: tl.tuple, stride: tl.tensor, sources: tl.tensor, JOB: tl.constexpr, LAST: tl.constexpr
 ) -> tl.tensor:
     _, row0, col0, _, end, width = place
     ROWS: tl.constexpr = JOB.tile_rows
+    ONCE: tl.constexpr = JOB.activation is not None or (JOB.fused and LAST)
+    EVICT: tl.constexpr = JOB.evictions[LAST]
     return load_tile(
-        x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources
+        x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT
     )
 
 
@@ -64,21 +66,21 @@ def _columns(col: tl.tensor, cols: tl.tensor, JOB: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def produce(inputs: tl.tuple, place: tl.tuple, JOB: tl.constexpr, ONCE: tl.constexpr) -> tl.tuple:
+def produce(inputs: tl.tuple, place: tl.tuple, JOB: tl.constexpr, LAST: tl.constexpr) -> tl.tuple:
     """A tile, its partner in the second half of a gated gradient, and its rows' parts of the gradient of `probs`.
 
-    A `mixed` tile has columns of both halves, and reads all that either needs. For `ONCE`, see `load_tile`.
+    A `mixed` tile has columns of both halves, and reads all that either needs. Only a measuring read is not the `LAST`.
     """
     KIND: tl.constexpr = JOB.activation
     group, row0, col0, shift, end, _ = place
     x, cols, row = _matrix(inputs, group, shift, JOB), inputs[4], row0 + tl.arange(0, JOB.tile_rows)
     source, gate, is_second = _columns(col0 + tl.arange(0, JOB.tile_cols), cols, JOB)
-    tile = _load(x, place, cols * (1 + JOB.gated), gate, JOB, ONCE)
+    tile = _load(x, place, cols * (1 + JOB.gated), gate, JOB, LAST)
     linear, upstream = None, None
     if JOB.gated:
-        linear = _load(x + (JOB.interleave if JOB.interleave > 0 else cols), place, 2 * cols, gate, JOB, ONCE)
+        linear = _load(x + (JOB.interleave if JOB.interleave > 0 else cols), place, 2 * cols, gate, JOB, LAST)
     if inputs[2] is not None:
-        upstream = _load(inputs[2] + shift * cols, place, cols, source, JOB, ONCE)
+        upstream = _load(inputs[2] + shift * cols, place, cols, source, JOB, LAST)
     if inputs[3] is not None:
         weights = widen(tl.load(inputs[3] + shift + row, mask=row < end, other=0.0), JOB.arch)[:, None]
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from tek_kernels.tiles import Tile, table_for
 
 TILES = {
-    "current": Tile(64, 128, 4, 8),
+    "current": Tile(128, 128, 4, 16),
+    "gated current": Tile(64, 64, 4, 4),
+    "gradient current": Tile(64, 64, 4, 4),
     "gated-gradient current": Tile(64, 64, 4, 4),
 }
 
@@ -15,10 +17,11 @@ class Reuse(NamedTuple):
 
     lag: int  # measured between a group's end and its cast, so that the cast seldom has to wait
     cached: int  # a larger group is cast backwards, since only its end is still there
+    evictions: tuple[str, str, str]
     fused: bool = True
 
 
-REUSE = [Reuse(6 << 20, 16 << 20)]
+REUSE = [Reuse(8 << 20, 16 << 20, ("", "evict_first", "evict_first"))]
 
 
 def tile_for(kind: str, arch: int, producer: str) -> Tile:
@@ -27,5 +30,5 @@ def tile_for(kind: str, arch: int, producer: str) -> Tile:
     return TILES.get(key) or table.get(key) or TILES.get(kind) or table[kind]
 
 
-ONCE = [False]
+ONCE = [True]
 REGS: list[int | None] = [None]

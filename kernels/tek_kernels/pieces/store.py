@@ -173,6 +173,7 @@ def _store_copy(
     FLIPPED: tl.constexpr,
     ARCH: tl.constexpr,
     end: tl.tensor,
+    EVICT: tl.constexpr,
 ) -> None:
     """Write one tile of a copy, whose pointers are (data, scale, amax), with no data from row `end` on.
 
@@ -184,7 +185,7 @@ def _store_copy(
     elif FLIPPED:
         store_tile(copy[0], tl.trans(codes), col0, row0, cols, end)
     else:
-        store_tile(copy[0], codes, row0, col0, end, cols)
+        store_tile(copy[0], codes, row0, col0, end, cols, EVICT)
     if copy[2] is not None:
         # The first tile that uses an amax writes it. The interpreter cannot broadcast a scalar condition into a mask.
         first = col0 == 0 if SPEC.row_scaled else (row0 | col0) == 0
@@ -238,16 +239,17 @@ def quantizing_store(
     CAP: tl.constexpr,
     ARCH: tl.constexpr,
     end: tl.tensor = None,
+    EVICT: tl.constexpr = None,
 ) -> None:
     """Quantize the FP32 tile x, zero beyond the matrix's edges, into whichever outputs are not None.
 
-    The row copy's data stops at row `end`, where another group's begins.
+    The row copy's data stops at row `end`, where another group's begins. `EVICT` is FP8 data's cache policy.
     """
     if row_copy[0] is not None or SPEC.symmetric:
         codes, scales = _encode(x, row0, col0, rows, state, row_amax, 0, SPEC, CAP, ARCH)
     if row_copy[0] is not None:
         last = rows if end is None else end
-        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH, last)
+        _store_copy(row_copy, codes, scales, row_amax, row0, col0, rows, cols, SPEC, False, ARCH, last, EVICT)
     if col_copy[0] is not None:
         col_amax = amax_t if SPEC.two_amaxes else row_amax
         if SPEC.symmetric:
@@ -260,7 +262,7 @@ def quantizing_store(
                 columns = nvfp4.hadamard(columns, SPEC.signs, ARCH)
             codes, scales = _encode(columns, col0, row0, cols, state, col_amax, 1, SPEC, CAP, ARCH)
         FLIPPED: tl.constexpr = not SPEC.transposed
-        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, FLIPPED, ARCH, cols)
+        _store_copy(col_copy, codes, scales, col_amax, col0, row0, cols, rows, SPEC, FLIPPED, ARCH, cols, EVICT)
     if SPEC.scaling == "delayed":
         record_amax(row_amax, tl.arange(0, 1), tile_amax(x, ARCH))
     if dbias_parts is not None:

@@ -53,6 +53,7 @@ def load_tile(
     SIGNED: tl.constexpr = False,
     ONCE: tl.constexpr = False,
     sources: tl.tensor = None,
+    EVICT: tl.constexpr = None,
 ) -> tl.tensor:
     """A tile of x[rows, cols] in FP32, with zeros beyond the edges. If `SIGNED`, it may start left of the matrix.
 
@@ -71,7 +72,7 @@ def load_tile(
     if SIGNED:
         inside &= (col >= 0)[None, :]
     places = offsets(row, col if sources is None else sources, cols if stride is None else stride)
-    tile = tl.load(x + places, mask=inside, other=0.0)
+    tile = tl.load(x + places, mask=inside, other=0.0, eviction_policy=EVICT)
     if RUN > 1:
         tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, RUNS, TILE_COLS)), (1, 0, 2)), (TILE_ROWS, TILE_COLS))
     return widen_once(tile, ARCH) if ONCE else widen(tile, ARCH)
@@ -79,12 +80,19 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    pointer: tl.tensor, tile: tl.tensor, row0: tl.tensor, col0: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    pointer: tl.tensor,
+    tile: tl.tensor,
+    row0: tl.tensor,
+    col0: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    EVICT: tl.constexpr = None,
 ) -> None:
     """Store what fits of a tile in a dense [rows, cols] matrix."""
     row = row0 + tl.arange(0, tile.shape[0])
     col = col0 + tl.arange(0, tile.shape[1])
-    tl.store(pointer + offsets(row, col, cols), tile, mask=(row < rows)[:, None] & (col < cols)[None, :])
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    tl.store(pointer + offsets(row, col, cols), tile, mask=inside, eviction_policy=EVICT)
 
 
 @triton.jit

@@ -195,7 +195,7 @@ def ragged_calls() -> Iterator[tuple[Op, Any, Inputs]]:
         splits, x = np.array(sizes, np.int64), samples.uneven((rows, 143), "bfloat16")
         for spec in specs:
             options = Quantize(spec, dbias="float32")
-            yield GROUPED_QUANTIZE, options, {"x": x, "splits": splits}
+            yield GROUPED_QUANTIZE, options if spec.measured else Quantize(spec), {"x": x, "splits": splits}
             yield GROUPED_QUANTIZE, options, {"x": np.stack([x, x])}
             for side in options.sides:
                 copy = copy_of(host.run_reference(GROUPED_QUANTIZE, options, x=x, splits=splits), side)

@@ -83,6 +83,7 @@ SPLITS = {
     "all-dropped": (40, [0, 0, 0]),
     "negative": (140, [-5, 130, -(2**40)]),
     "too-large": (140, [100, 2**40, 7]),
+    "a-warpful": (40, [1] * 31 + [5]),
     "many": (60, [1, 0, 2] * 20),
 }
 
@@ -94,7 +95,8 @@ def test_any_splits(target, spec, name, evidence):
     rows, sizes = SPLITS[name]
     sizes = np.int64(sizes) if target.name != "jax" else np.clip(sizes, -(2**31), 2**31 - 1).astype(np.int32)
     x = samples.uneven((rows, 16), "bfloat16")
-    grouped.expect_ragged_cast(evidence, target, name, Quantize(spec, dbias="float32"), x, sizes)
+    options = Quantize(spec, dbias="float32" * (spec is CURRENT))  # with no sums, few groups need no table of steps
+    grouped.expect_ragged_cast(evidence, target, name, options, x, sizes)
 
 
 @pytest.mark.full
@@ -197,7 +199,7 @@ def test_scaled_activation(target, name, backward, evidence):
     given = {key: x.copy() for key, x in inputs.items()} | {"x": grouped.interleaved(inputs["x"], run).copy()}
     for x in given.values():
         x[SIZES.sum() :] = np.nan
-    options = ScaledActivate(kind, Output(Quantize(spec), dbias="float32" * backward), run)
+    options = ScaledActivate(kind, Output(Quantize(spec), dbias="float32" * (backward and spec is not BLOCK)), run)
     got = target.run(SCALED_ACTIVATION, options, **given, splits=SIZES, **state)
     expect_scaled(evidence, got, kind, run, inputs, SIZES.sum())
     grouped.expect_groups(evidence, "cast", Quantize(spec), got, got["out"], SIZES, state)

@@ -76,7 +76,7 @@ def test_an_unquantized_one_trains_as_a_parameter_on_its_callers_memory(device):
     fields = {"num_tensors": 3, "tensor_shape": (64, 32), "rowwise_data": memory}
     grouped = torch.nn.Parameter(GroupedTensor.make_grouped_tensor_from_rowwise_data(**fields))
     for parameter in (ordinary, grouped):
-        optimizer = torch.optim.AdamW([parameter], lr=0.1)
+        optimizer = torch.optim.AdamW([parameter], lr=0.1, foreach=False)
         parameter.square().sum().backward()
         optimizer.step()
     assert_same(memory, ordinary.detach())
