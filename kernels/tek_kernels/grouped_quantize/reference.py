@@ -26,7 +26,7 @@ class _Spread:
         local = row - self.bounds.slots[self.group]
         self._filled = local < self.bounds.sizes[self.group]
         self._sources = xp.where(self._filled, self.bounds.starts[self.group] + local, 0)
-        self.used = local < round_up(self.bounds.sizes, STRIPE)[self.group]
+        self.used = local < round_up(self.bounds.sizes[self.group], STRIPE)
 
     def spread(self, x: Tensor, cols: int) -> Tensor:
         x = self.xp.pad(x, x.shape[0] or 1, cols)[self._sources]
@@ -119,7 +119,10 @@ def _quantize_ragged(
         numbers = _measure(xp, options, places, x)
     scale = single.scale_from_amax(xp, spec, numbers["amax"]) if spec.scaling == "current" else numbers.get("scale")
 
-    amaxes = {"row": numbers.get("amax"), "col": numbers.get("amax_t" if spec.two_amaxes else "amax")}
+    amaxes: dict[str, Tensor] = {
+        "row": numbers.get("amax"),
+        "col": numbers.get("amax_t" if spec.two_amaxes else "amax"),
+    }
     of_blocks = dict(amaxes)
     if spec.scaling == "nvfp4" and not spec.row_scaled:
         of_blocks["row"] = amaxes["row"][places.group[:: spec.block_rows]]
@@ -141,7 +144,7 @@ def quantize(
     xp: Arrays, options: Quantize, splits: Tensor = None, seed: Tensor = None, **inputs: Tensor
 ) -> dict[str, Tensor]:
     x = _stacked(xp, inputs)
-    groups, running = (x if splits is None else splits).shape[0], inputs.get("amax")
+    groups, running = (x if splits is None else splits).shape[0], inputs.get("amax", x)
     if options.spec.scaling == "delayed":
         slots = xp.arange(groups) * ((running.shape[0] - 1) // max(groups - 1, 1))
         inputs = {name: values[slots] for name, values in inputs.items()}

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from tek.pytorch.dcp import LoadPlanner  # noqa: E402
 from tek.pytorch.optimizers import FusedAdam  # noqa: E402
+from tek_validation.distributed.test_data_parallel import QUICK  # noqa: E402
 from tek_validation.parity import replicas, sharding  # noqa: E402
 from tek_validation.parity.replicas import BLOCK, WIDTH, expect_equal  # noqa: E402
 
@@ -87,7 +88,7 @@ def resume(rank, name, quantized, saving, loading, optimizer="float32", in_backg
 
 @pytest.mark.worlds(4)
 @pytest.mark.parametrize("saving, loading", [(4, (2, 0)), (2, (4,))], ids=["from4", "from2"])
-@pytest.mark.parametrize("name", [name for name in sharding.BUILT_IN if name != "none"])
+@pytest.mark.parametrize("name", QUICK)
 def test_quantized_weights_on_another_number_of_ranks(ranks, name, saving, loading):
     ranks.run(resume, name, True, saving, loading)
 
@@ -98,10 +99,12 @@ def test_quantized_weights_on_another_number_of_ranks(ranks, name, saving, loadi
     [("delayed", False, "float32"), ("mxfp8", True, "bfloat16"), ("current", True, "sgd"), ("delayed", True, "sgd")],
 )
 @pytest.mark.parametrize("sharded", [True, False], ids=["to-one-process", "from-one-process"])
+@pytest.mark.full
 def test_between_shards_and_one_process(ranks, sharded, name, quantized, optimizer):
     ranks.run(resume, name, quantized, ranks.size * sharded, [ranks.size * (not sharded)], optimizer)
 
 
 @pytest.mark.worlds(1, 2)
+@pytest.mark.full
 def test_saving_in_the_background(ranks):
     ranks.run(resume, "delayed", True, ranks.size, [0], in_background=True)

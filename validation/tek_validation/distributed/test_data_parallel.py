@@ -20,6 +20,7 @@ from tek_validation.parity.replicas import BLOCK, WIDTH, build, expect_equal, re
 RECIPES = [name for name in sharding.BUILT_IN if name != "none"]
 #: Bytes an element of a weight's copy, scales included.
 QUANTIZED = {"delayed": 1, "current": 1, "block": 1, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
+QUICK = [pytest.param(name, marks=[pytest.mark.full] * (name != "current")) for name in RECIPES]
 every_world = pytest.mark.worlds(1, 2, 4)
 
 
@@ -56,7 +57,7 @@ def fsdp(rank, name, quantized, start="materialized", optimizer="adam", reshard=
 
 @every_world
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "quantized"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", QUICK)
 def test_fsdp(ranks, name, quantized):
     ranks.run(fsdp, name, quantized)
 
@@ -78,6 +79,7 @@ VARIANTS = {
 
 @pytest.mark.worlds(2)
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.full
 def test_fsdp_variants(ranks, variant):
     name, quantized, options = VARIANTS[variant]
     ranks.run(fsdp, name, quantized, **options)
@@ -104,7 +106,7 @@ def summed(x):
 
 @every_world
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "quantized"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", QUICK)
 def test_ddp(ranks, name, quantized):
     ranks.run(ddp, name, quantized)
 
@@ -129,11 +131,12 @@ def traffic(rank, name, reshard, quantized=True):
 
 
 @pytest.mark.parametrize("reshard", [True, False], ids=["resharded", "kept"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", QUICK)
 def test_bytes_sent(ranks, name, reshard):
     ranks.run(traffic, name, reshard)
 
 
+@pytest.mark.full
 def test_bytes_sent_for_ordinary_weights(ranks):
     ranks.run(traffic, "block", True, quantized=False)
 
@@ -177,6 +180,7 @@ def freed(rank, kind, name, quantized):
         ("ops", "nvfp4", False),
     ],
 )
+@pytest.mark.full
 def test_weights_are_freed_on_reshard(ranks, kind, name, quantized):
     ranks.run(freed, kind, name, quantized)
 
@@ -220,6 +224,7 @@ def unaligned(rank, rows, name):
 
 
 @pytest.mark.parametrize("rows, name", [(160, "block"), (67, "current"), (48, "mxfp8")])
+@pytest.mark.full
 def test_shards_that_would_cut_a_block(ranks, rows, name):
     ranks.run(unaligned, rows, name)
 
@@ -238,6 +243,7 @@ def scaled_moments(rank):
 
 
 @pytest.mark.worlds(2)
+@pytest.mark.full
 def test_moments_in_fp8_and_fp16(ranks):
     ranks.run(scaled_moments)
 
@@ -276,6 +282,7 @@ def transformer(rank, name):
 
 @pytest.mark.worlds(2)
 @pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+@pytest.mark.full
 def test_a_transformer_trains(ranks, name):
     ranks.run(transformer, name)
 
@@ -297,6 +304,7 @@ def hybrid_sharding(rank, name):
 
 @pytest.mark.worlds(4)
 @pytest.mark.parametrize("name", ["delayed", "current"])
+@pytest.mark.full
 def test_replicas_of_shards(ranks, name):
     ranks.run(hybrid_sharding, name)
 
@@ -341,7 +349,7 @@ def with_tensor_parallel(rank, name, mode, quantized):
 
 @pytest.mark.worlds(4)
 @pytest.mark.parametrize("mode, quantized", [("column", False), ("row", False), ("column", True)])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", QUICK)
 def test_fsdp_with_tensor_parallelism(ranks, name, mode, quantized):
     ranks.run(with_tensor_parallel, name, mode, quantized)
 
@@ -361,6 +369,7 @@ def other_recipes(rank):
 
 
 @pytest.mark.worlds(2)
+@pytest.mark.full
 def test_shards_that_cannot_agree_are_refused(ranks):
     ranks.run(separate_scales)
     for outcome in ranks.attempt(other_recipes):
@@ -394,6 +403,7 @@ def master_slices(rank, name, apart):
 
 
 @pytest.mark.parametrize("name, apart", [*((name, False) for name in RECIPES), ("block", True)])
+@pytest.mark.full
 def test_master_weights_in_slices(ranks, name, apart):
     ranks.run(master_slices, name, apart)
 
@@ -417,5 +427,6 @@ def first_fsdp(rank):
 
 
 @pytest.mark.worlds(1, 2)
+@pytest.mark.full
 def test_the_first_fsdp(ranks):
     ranks.run(first_fsdp)

@@ -1,6 +1,6 @@
 """Comparing each group of a grouped cast with the ungrouped cast of that group. Places are worked out apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +45,11 @@ class Place(NamedTuple):
         return slice(self.start, self.start + self.size)
 
 
-def places(splits: Sequence[int], rows: int) -> Iterator[Place]:
+def _ints(values: list[int]) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def places(splits: np.ndarray, rows: int) -> Iterator[Place]:
     start = slot = 0
     for group, wanted in enumerate(splits):
         size = min(max(int(wanted), 0), rows - start)
@@ -63,7 +67,7 @@ def _alone(options: Quantize, x: np.ndarray, place: Place, state: Inputs) -> Inp
     """The ungrouped cast of one group, by the reference."""
     step = STRIDE if options.spec.scaling == "delayed" else 1
     own = {name: x if name == "seed" else x[place.group * step :][:1] for name, x in state.items()}
-    own |= {"origin": np.int32([place.slot, 0])} if options.spec.stochastic else {}
+    own |= {"origin": _ints([place.slot, 0])} if options.spec.stochastic else {}
     return host.run_reference(QUANTIZE, options, x=x, **own)
 
 
@@ -114,7 +118,7 @@ def expect_groups(
     evidence: Evidence, name: str, options: Quantize, got: Results, x: np.ndarray, splits: np.ndarray, state: Inputs
 ) -> None:
     """Require of a ragged result the bits of each group's own cast."""
-    spec, found, wanted = options.spec, {}, {}
+    spec, found, wanted = options.spec, Inputs(), Inputs()
     for place in places(splits, len(x)):
         want = _alone(options, x[place.rows], place, state)
         _expect_rest(evidence, f"{name}, group {place.group}", got, want, x[place.rows], place.group, state)
@@ -211,7 +215,7 @@ def expect_huge_groups(evidence: Evidence, frontend: Frontend, spec: QuantSpec, 
     cols, options, state = 4096, Quantize(spec), grouped_state(spec, 3)
     last, rows = samples.uneven((200, cols), "bfloat16"), elements // cols
     index = np.concatenate([np.zeros(rows + 5, np.int32), np.arange(200, dtype=np.int32)])
-    given, splits = {name: frontend.put(x) for name, x in state.items()}, np.int32([rows // 2, rows // 2 + 5, 200])
+    given, splits = {name: frontend.put(x) for name, x in state.items()}, _ints([rows // 2, rows // 2 + 5, 200])
     x, sizes, place = frontend.put(last)[frontend.put(index)], frontend.put(splits), [*places(splits, len(index))][-1]
     result, want = (
         frontend.launch(GROUPED_QUANTIZE, options, x=x, splits=sizes, **given),
@@ -230,11 +234,11 @@ def expect_huge_groups(evidence: Evidence, frontend: Frontend, spec: QuantSpec, 
 
     count, height = rows // 1024 + 1, 1024
     matrix, state = np.tile(last[:128], (height // 128, 1)), grouped_state(spec, count)
-    x = frontend.put(np.stack([matrix * 0, matrix]))[frontend.put(np.int32([0] * (count - 1) + [1]))]
+    x = frontend.put(np.stack([matrix * 0, matrix]))[frontend.put(_ints([0] * (count - 1) + [1]))]
     result = frontend.launch(GROUPED_QUANTIZE, options, x=x, **{name: frontend.put(x) for name, x in state.items()})
     want = _alone(options, matrix, Place(count - 1, 0, 0, (count - 1) * height), state)
-    got = {name: frontend.get(result[name][-1:]).reshape(want[name].shape) for name in want if name != "amax"}
-    expect_identical(evidence, f"{spec.label}: last matrix", got, {name: want[name] for name in got})
+    found = {name: frontend.get(result[name][-1:]).reshape(want[name].shape) for name in want if name != "amax"}
+    expect_identical(evidence, f"{spec.label}: last matrix", found, {name: want[name] for name in found})
 
 
 def expect_huge_activation(evidence: Evidence, frontend: Frontend, elements: int) -> None:
@@ -245,6 +249,6 @@ def expect_huge_activation(evidence: Evidence, frontend: Frontend, elements: int
     )
     index = frontend.put(np.concatenate([np.zeros(elements // 4096 + 5, np.int32), np.arange(200, dtype=np.int32)]))
     large = {name: frontend.put(x)[index] for name, x in small.items()}
-    result = frontend.launch(SCALED_ACTIVATION, options, **large, splits=frontend.put(np.int32([7, len(index) - 7])))
-    want = frontend.run(SCALED_ACTIVATION, options, **small, splits=np.int32([7, 193]))
+    result = frontend.launch(SCALED_ACTIVATION, options, **large, splits=frontend.put(_ints([7, len(index) - 7])))
+    want = frontend.run(SCALED_ACTIVATION, options, **small, splits=_ints([7, 193]))
     expect_identical(evidence, "activation", {name: frontend.get(x[-200:]) for name, x in result.items()}, want)

@@ -25,7 +25,8 @@ WIDTH = 32
 
 def recipe_named(name: str) -> Any:
     """Without stochastic rounding, whose bits follow a token's place on its own rank."""
-    recipe = sharding.RECIPES[name]()
+    make: Any = sharding.RECIPES[name]
+    recipe = make()
     return recipe and catalogue.deterministic(recipe)
 
 

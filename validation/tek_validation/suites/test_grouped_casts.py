@@ -43,7 +43,7 @@ SIZES, ROWS = np.int32([0, 150, 1, 0, 37, 0]), 200
 
 
 def cases(casts):
-    return [case(x.label, x, quick=x == Cast(CURRENT), claim=CLAIMS.get(x.spec)) for x in casts]
+    return [case(x.label, x, quick=x == Cast(DELAYED), claim=CLAIMS.get(x.spec)) for x in casts]
 
 
 def width_of(cast):

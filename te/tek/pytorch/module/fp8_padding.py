@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tek.pytorch.mode import run_while_tracing
+from tek.pytorch.mode import local, run_while_tracing
 from tek.pytorch.quantization import FP8GlobalStateManager
 from tek.pytorch.tensor.base import plain
 from tek_kernels.plan import round_up
 
 
 @run_while_tracing
-def _recipe_alignment() -> int:
+def _recipe_alignment(key: str) -> int:
+    """A compiled graph is guarded by the `key` of the recipe in force."""
     recipe: Any = FP8GlobalStateManager.get_fp8_recipe()
     return 32 if recipe.mxfp8() else 128 if recipe.nvfp4() else getattr(recipe, "quantization_alignment", 16)
 
@@ -57,7 +58,7 @@ class Aligning(torch.nn.Module):
         sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
         if len(sizes) != self.num_gemms or not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
             raise ValueError(f"m_splits is {sizes}; accepted: {self.num_gemms} integers of at least 0")
-        step = self.align_size or _recipe_alignment()
+        step = self.align_size or _recipe_alignment(local.autocast.key)
         return [int(size) for size in sizes], [round_up(int(size), step) for size in sizes]
 
     def _resize(self, inp: Tensor, sizes: list[int], wanted: list[int]) -> Tensor:

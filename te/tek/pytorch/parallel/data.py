@@ -108,7 +108,7 @@ def prepare_te_modules_for_fsdp(fsdp_root: torch.nn.Module) -> None:
 
     if not isinstance(fsdp_root, FullyShardedDataParallel):
         raise TypeError(f"fsdp_root is a {type(fsdp_root).__name__}; accepted: a FullyShardedDataParallel")
-    groups = {}
+    groups: dict[Any, Any] = {}
     for wrapper in FullyShardedDataParallel.fsdp_modules(fsdp_root):  # inner ones come later
         groups |= {module: wrapper.process_group for module in wrapper.modules() if hasattr(type(module), "fp8_meta")}
     if any(module.primary_weights_in_fp8 for module in groups):

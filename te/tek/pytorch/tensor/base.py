@@ -272,7 +272,9 @@ def staging_shell(func: Any, x: Tensor) -> Tensor | None:
         for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
     )
     staging = "torch.distributed.checkpoint._state_dict_stager" in callers
-    return Tensor._make_wrapper_subclass(type(x), x.shape, dtype=x.dtype, device="cpu") if staging else None
+    return (
+        Tensor._make_wrapper_subclass(type(x), x.shape, dtype=x.dtype, device=torch.device("cpu")) if staging else None
+    )
 
 
 def is_broadcast(func: Any) -> bool:

@@ -47,10 +47,10 @@ def quantize_ragged(target: GroupedTensorStorage, x: Tensor) -> None:
     elif spec.stochastic:
         inputs["seed"] = draw_seed(x.device)
     arrays = tuple((name, Array(tuple(given.shape), dtype_name(given.dtype))) for name, given in inputs.items())
-    target._packed = dict(zip(options.sides, _cast(options, arrays, x.device).call(*inputs.values()), strict=True))
+    copies = _cast(options, arrays, x.device).call(*inputs.values())
     if spec.scaling == "delayed":
         quantizer.amax.view(1).copy_(inputs["amax"].max())
-    for side, copy in target._packed.items():
+    for side, copy in zip(options.sides, copies, strict=True):
         for name, view in ragged_pack(spec, groups, *x.shape, side).views(copy).items():
             setattr(target, BUFFERS[side][name], view.view(-1))
 

@@ -109,7 +109,7 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
         """The layout of its buffers, and what others have set on it, such as the mark of a `Parameter`."""
         own = vars(GroupedTensorStorage(self.logical_shape, self.dtype, num_tensors=1))
         others = {name: value for name, value in vars(self).items() if foreign and name not in own}
-        return others | {"_packed": dict.fromkeys(self._packed)}
+        return others | {"_packed": self._packed}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         fields = self.logical_shape, self.dtype, self.requires_grad, separated(self._fields())
@@ -118,7 +118,8 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("a tensor that autograd has computed cannot be deep-copied; accepted: a leaf")
-        result = memo[id(self)] = self._moved().requires_grad_(self.requires_grad)
+        result = memo[id(self)] = self._moved()
+        result.requires_grad_(self.requires_grad)
         result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(self._attributes(), memo))
         return result
@@ -201,7 +202,7 @@ def group_quantize(tensor: Tensor, quantizer: Quantizer, num_tensors: int, first
         outline = GroupedTensorStorage(x.shape, x.dtype, **fields)  # type: ignore[arg-type]
         quantize_ragged(outline, x.detach())
         result = GroupedTensor(x.shape, x.dtype, **outline._fields())
-        result._packed = outline._packed
+        result._packed = True
         return result
 
     return StraightThrough.apply(x, convert)

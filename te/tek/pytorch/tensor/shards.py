@@ -103,7 +103,7 @@ class Rows(QuantizedTensor):
     def _holds_blocks(self) -> bool:
         return not any(why_indivisible(self.whole, row) for row in (self.span.start, self.span.stop))
 
-    def take(self, source: Tensor) -> None:
+    def receive(self, source: Tensor) -> None:
         """Copy the bytes of rows that were cast as part of a whole weight, and otherwise the values."""
         rows = _as_rows(source)
         if rows is None or rows.shape != self.shape or rows.pending is not None:
@@ -125,7 +125,7 @@ class Rows(QuantizedTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if isinstance(first := args[0], Rows) and func is aten.copy_.default:
-            first.take(args[1])
+            first.receive(args[1])
             return first
         if isinstance(first, Rows) and func in _ALIASES:
             return Rows.of(first.whole, first.span.start, first.span.stop - first.span.start, first.shape)
@@ -144,6 +144,8 @@ class Shard:
     def __init__(self, pending: Tensor | None = None, version: int = VERSION) -> None:
         if version != VERSION:
             raise ValueError(f"a saved shard has version {version!r}; accepted: {VERSION} (a later tek reads more)")
+        if not isinstance(pending, Tensor | None):
+            raise TypeError(f"a saved shard holds a {type(pending).__name__}; accepted: a tensor of values, or None")
         self.pending = pending
         self.compared: set[Any] = set()  # the groups whose ranks have found that they hold one shape and format
 
@@ -165,7 +167,7 @@ class Shard:
         """The ops that differ for a shard, or NotImplemented."""
         x = args[0]
         if func is aten.copy_.default:
-            Rows.of(x, 0, len(x)).take(args[1])
+            Rows.of(x, 0, len(x)).receive(args[1])
             return x
         if func in _COPIES and (kwargs.get("dtype") or x.dtype).is_floating_point:
             result = x._copied(kwargs.get("dtype"), kwargs.get("device"))
@@ -217,7 +219,7 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.copy_.default:
         pending = getattr(args[1]._sharding, "pending", None)
         return NotImplemented if pending is None or pending.shape != x.shape else x.quantize_(pending)
-    if not (isinstance(x, torch.nn.Parameter) and getattr(x._quantizer, "_primary", False) and x.dim() == 2):
+    if not (getattr(x, "_is_param", False) and getattr(x._quantizer, "_primary", False) and x.dim() == 2):
         return NotImplemented
     if func is aten.new_zeros.default:
         return _zeros_for_chunk(x, args[1]) if kwargs.get("dtype") in (None, x.dtype) else NotImplemented

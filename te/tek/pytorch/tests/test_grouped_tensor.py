@@ -25,7 +25,9 @@ def maker(spec, device):
 
 
 def caster_for(spec, device, groups):
-    state = (torch.full((groups,), 16.0, device=device), torch.zeros(groups, device=device)) * (spec.scaling == "delayed")
+    state = (torch.full((groups,), 16.0, device=device), torch.zeros(groups, device=device)) * (
+        spec.scaling == "delayed"
+    )
     return GroupedCaster(for_device(spec, device), device, groups, state)
 
 
@@ -183,3 +185,19 @@ def test_padding_follows_the_recipe_and_unpadding_undoes_it(recipe, device):
     assert_same(torch.autograd.grad(padded, x, grad, retain_graph=True)[0], kept)
     assert_same(torch.autograd.grad(back, padded, x.detach())[0], padded.detach())
     assert te.Fp8Padding(1, 1)(x, [191])[0] is x
+
+
+@pytest.mark.full
+def test_padding_compiles_whole_and_follows_a_new_recipe(device):
+    pad, unpad, x = te.Fp8Padding(4), te.Fp8Unpadding(4), randn(191, 8, device=device).requires_grad_()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def both(x):
+        padded, _ = pad(x, SIZES)
+        return padded, unpad(2 * padded, SIZES)
+
+    for name, rows in (("current", 224), ("nvfp4", 512)):
+        with te.autocast(recipe=RECIPES[name]()):
+            padded, y = both(x)
+        assert len(padded) == rows
+        assert_same([y, *torch.autograd.grad(y, x, x.detach())], [2 * x] * 2)

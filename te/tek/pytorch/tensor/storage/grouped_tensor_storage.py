@@ -87,7 +87,7 @@ class GroupedTensorStorage:
         self._nvfp4 = bool(row_scaled_nvfp4), bool(nvfp4_use_4over6), nvfp4_e4m3_max
         self.quantized_tensors: list[Any] | None = None
         self._quantizers: list[Any] | None = None  # the members' own, as under delayed scaling
-        self._packed: dict[str, Tensor] = {}  # the copies that `group_quantize` made, as the GEMMs read them
+        self._packed = False  # whether its buffers lie as the GEMMs read them, as `group_quantize` leaves them
 
     @property
     def row_scaled_nvfp4(self) -> bool:
@@ -147,7 +147,6 @@ class GroupedTensorStorage:
     def restore_from_saved(self, tensors: list[Tensor | None]) -> list[Tensor | None]:
         """Take the buffers back from the front of a list, and return the remainder."""
         vars(self).update(zip(_TENSORS, tensors, strict=False), quantized_tensors=None)
-        self._packed = dict.fromkeys(self._packed)  # type: ignore[arg-type]
         return list(tensors[len(_TENSORS) :])
 
     def clear(self) -> None:
