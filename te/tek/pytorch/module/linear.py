@@ -64,7 +64,7 @@ class Linear(Projection):
         self._describe(
             in_features, out_features, init_method, parallel_mode, tp_group, tp_size, sequence_parallel, overlap
         )
-        self.rng_tracker_name = rng_tracker_name
+        self.rng_tracker_name, self.save_original_input = rng_tracker_name, save_original_input
         self._create_parameters(parameters_split, checks.parameter_type(params_dtype), resolve_device(device))
         self.reset_parameters()
 

@@ -527,3 +527,8 @@ def test_a_single_quantized_weight_compiles_and_converts(device):
     values = layer.weight.float()
     assert isinstance(layer.float().weight, GroupedTensor) and layer.weight.dtype is torch.float32
     assert_same(layer.weight.float(), values)
+
+
+def test_megatron_finds_the_attribute_that_it_sets_on_shared_and_routed_experts(device):
+    layers = te.Linear(16, 16, device=device), make(device, save_original_input=True)
+    assert [layer.save_original_input for layer in layers] == [False, True]
