@@ -144,8 +144,8 @@ def quantize(
     xp: Arrays, options: Quantize, splits: Tensor = None, seed: Tensor = None, **inputs: Tensor
 ) -> dict[str, Tensor]:
     x = _stacked(xp, inputs)
-    groups, running = (x if splits is None else splits).shape[0], inputs.get("amax", x)
     if options.spec.scaling == "delayed":
+        groups, running = (x if splits is None else splits).shape[0], inputs["amax"]
         slots = xp.arange(groups) * ((running.shape[0] - 1) // max(groups - 1, 1))
         inputs = {name: values[slots] for name, values in inputs.items()}
     if splits is None:
