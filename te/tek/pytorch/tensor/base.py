@@ -232,10 +232,8 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
-            # torch gives a view its base's version counter, which an inference tensor cannot take.
-            with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-                return cls.__torch_dispatch__(func, types, args, kwargs)
+        if (result := special_case(cls, func, types, args, kwargs)) is not None:
+            return result
         if isinstance(first, QuantizedTensor) and func._schema.is_mutable:
             first._refuse_traced_write(func)
         if isinstance(first, QuantizedTensor) and (first._is_built_in() or _has_metadata(first)):
@@ -252,24 +250,29 @@ class QuantizedTensor(Traceable, Tensor, QuantizedTensorStorage):
                 shape = torch.empty(first.shape, device="meta").view(args[1]).shape
                 if (metadata := first._reshaped(shape)) is not None:
                     return first._viewed_as(first.make_like(first, shape=shape, **metadata))
-        if (shell := staging_shell(func, args[0]) if args else None) is not None:
-            return shell
         if is_broadcast(func) and all(x._is_built_in() for x in args[0]):
             parts = ((x._part(side), side) for x in args[0] for side in x._sides())
             return broadcast_buffers((a for x, side in parts for a in x._arrays(side).values()), func, args, kwargs)
         return through_values(QuantizedTensor, func, args, kwargs)
 
 
-def staging_shell(func: Any, x: Tensor) -> Tensor | None:
+def special_case(cls: Any, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What any of our tensor subclasses gives where torch needs more than the op's values; otherwise None."""
+    if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        # torch gives a view its base's version counter, which an inference tensor cannot take.
+        with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return cls.__torch_dispatch__(func, types, args, kwargs)
+    return _staging_shell(args[0]) if func is aten.new_empty.default else None
+
+
+def _staging_shell(x: Tensor) -> Tensor | None:
     """For `torch.distributed.checkpoint.async_save`, which sets a tensor's attributes on an empty one from it.
 
     An ordinary one would be saved with whatever its memory held, and is what anyone else wants.
     """
-    if func is not aten.new_empty.default:
-        return None
     callers = (
         frame.f_globals.get("__name__")
-        for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)
+        for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 10)
     )
     staging = "torch.distributed.checkpoint._state_dict_stager" in callers
     return (

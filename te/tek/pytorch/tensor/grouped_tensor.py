@@ -14,7 +14,7 @@ from tek.pytorch.tensor.base import (
     broadcast_buffers,
     is_broadcast,
     plain,
-    staging_shell,
+    special_case,
     through_values,
 )
 from tek.pytorch.tensor.grouped_copies import quantize_ragged
@@ -149,9 +149,8 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
     @untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
-        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
-            with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-                return cls.__torch_dispatch__(func, types, args, kwargs)  # see `QuantizedTensor`
+        if (result := special_case(cls, func, types, args, kwargs)) is not None:
+            return result
         if isinstance(first, GroupedTensor):
             if func is aten.copy_.default and first._take_bytes(args[1]):
                 return first
@@ -168,8 +167,6 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
                 and (kwargs.get("dtype") or first.dtype).is_floating_point
             ):
                 return first._moved(kwargs.get("dtype"), kwargs.get("device"))
-        if (shell := staging_shell(func, args[0]) if args else None) is not None:
-            return shell
         if is_broadcast(func):
             buffers = (buffer for x in args[0] for buffer in x.get_data_tensors() if buffer is not None)
             return broadcast_buffers(buffers, func, args, kwargs)
