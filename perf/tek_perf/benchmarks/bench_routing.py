@@ -50,4 +50,4 @@ def test_router(contest, work):
     shape, topk = (ROWS[0] // TOPK[int(experts)], int(experts)), TOPK[int(experts)]
     sides = on_both(lambda te: routing.router_step(te, kind, shape, topk, contest.device))
     sides["torch"] = lambda: routing.torch_router_step(kind, shape, topk, contest.device)
-    contest.run("router", sides, fallback="torch", rounds=16)
+    contest.run("router", sides, fallback="torch", rounds=32, calls=20)

@@ -11,7 +11,8 @@ from tek_kernels.plan import Array, Op
 
 
 @cached
-def _call(op: Op, options: Any, *inputs: tuple[Any, ...]) -> Callable[..., list[Tensor]]:
+def call_of(op: Op, options: Any, *inputs: tuple[Any, ...]) -> Callable[..., list[Tensor]]:
+    """`Program.call`, for inputs that are each a (name, shape, dtype, device)."""
     first, *_, device = inputs[0]
     for name, *_, other in inputs:
         if other != device:
@@ -23,4 +24,4 @@ def _call(op: Op, options: Any, *inputs: tuple[Any, ...]) -> Callable[..., list[
 def launch(op: Op, options: Any, **inputs: Tensor | None) -> list[Tensor]:
     """The op's outputs, in its plan's order. An input of None is left out."""
     facts = [(name, x.shape, x.dtype, x.device) for name, x in inputs.items() if x is not None]
-    return _call(op, options, *facts)(*[dense(x) for x in inputs.values() if x is not None])
+    return call_of(op, options, *facts)(*[dense(x) for x in inputs.values() if x is not None])

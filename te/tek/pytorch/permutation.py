@@ -26,6 +26,7 @@ __all__ = [
 
 _INTEGERS = torch.int32, torch.int64
 _MASK_TYPES = torch.bool, torch.uint8, *_INTEGERS
+_is_compiling = torch.compiler.is_dynamo_compiling
 _layout = functools.lru_cache(maxsize=256)(Layout)
 
 
@@ -101,7 +102,7 @@ def _read(count: Tensor) -> int:
 def _rows(num_out_tokens: int | Tensor | None, routing: Tensor, form: str) -> int:
     if isinstance(num_out_tokens, Tensor):
         return _read(num_out_tokens.long())
-    if num_out_tokens is not None and num_out_tokens != -1:
+    if num_out_tokens is not None and num_out_tokens != -1 and (num_out_tokens != 0 or form == "mask"):
         return num_out_tokens
     return routing.numel() if form == "index" else _read(torch.count_nonzero(routing))
 
@@ -112,8 +113,8 @@ def moe_permute(
     """`num_out_tokens` rows that hold each expert's tokens in turn, and the `row_id_map` that `moe_unpermute` takes.
 
     `routing_map` is a "mask" [tokens, experts], or an "index" [tokens, k] of experts in which -1 is a dropped route.
-    Routes beyond `num_out_tokens` are dropped, and rows beyond the routes are zeros. -1 stands for all routes, which
-    in a mask must be counted on the host. `max_token_num` is ignored.
+    Routes beyond `num_out_tokens` are dropped, and rows beyond the routes are zeros. -1, or 0 for an index, stands for
+    all routes, which in a mask must be counted on the host. `max_token_num` is ignored.
     """
     _check_form(map_type)
     routing = _routing(inp, routing_map)
@@ -129,21 +130,32 @@ def moe_permute_with_probs(
     return _permute(inp, probs, routing, _rows(num_out_tokens, routing, "mask"), 0, "mask")[:3]
 
 
+def _rounded_up(counts: Tensor, step: int) -> Tensor:
+    return (counts.long() + (step - 1)) // step * step
+
+
 def moe_permute_and_pad_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
     """`moe_permute_with_probs`, with zeros that fill each expert's rows to a multiple of `align_size`.
 
-    Also gives the `pad_offsets` that `moe_unpermute` needs, and the padded counts. `tokens_per_expert` decides the
-    result's size, and so is read on the host: keep it on the CPU not to wait for the GPU.
+    Also gives the `pad_offsets` that `moe_unpermute` needs, or None if nothing is padded, and the padded counts.
+    `tokens_per_expert` decides the result's size, and so is read on the host: keep it on the CPU not to wait.
     """
     routing, counts = _routing(inp, routing_map), torch.as_tensor(tokens_per_expert)
     if counts.shape != routing.shape[1:]:
         raise ValueError(f"tokens_per_expert has shape {tuple(counts.shape)}; accepted: {tuple(routing.shape[1:])}")
     if align_size < 1:
         raise ValueError(f"align_size is {align_size}; accepted: 1 or more")
-    padded = (counts.long() + (align_size - 1)) // align_size * align_size
-    out, moved, row_id_map, offsets = _permute(inp, probs, routing, _read(padded.sum()), align_size, "mask")
+    padded = _rounded_up(counts, align_size)
+    if _is_compiling():
+        rows, align = _read(padded.sum()), align_size
+    else:
+        rows, routes = torch.stack([padded, counts.long()]).sum(1).tolist()
+        align = align_size if rows != routes else 0
+    out, moved, row_id_map, offsets = _permute(inp, probs, routing, rows, align, "mask")
+    if padded.device != routing.device:  # a CUDA graph could not capture a copy from the host
+        padded = _rounded_up(torch.count_nonzero(routing, 0), align_size)
     return out, moved, row_id_map, offsets, padded
 
 
@@ -189,7 +201,7 @@ def moe_unpermute(
     if probs is not None:
         if merging_probs is not None:
             raise ValueError("both merging_probs and probs are given; accepted: merging_probs alone")
-        if not torch.compiler.is_dynamo_compiling():  # a warning would break the graph
+        if not _is_compiling():  # a warning would break the graph
             warnings.warn("probs is deprecated: use merging_probs", FutureWarning, stacklevel=2)
         merging_probs = probs
     if pad_offsets is not None and map_type == "index":

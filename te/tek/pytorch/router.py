@@ -2,14 +2,17 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tek.pytorch.arrays import TorchArrays
-from tek.pytorch.launching import launch
+from tek.pytorch.device import dense
+from tek.pytorch.launching import call_of
 from tek.pytorch.linear_function import fast_apply, first_order
+from tek.pytorch.runner import cached
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.traced import Result, compilable
 from tek_kernels.router import BALANCE, BALANCE_GRADIENT, ROUTER, ROUTER_GRADIENT, Balance, Router, pack_bits
@@ -32,15 +35,33 @@ class RoutingMapFormat(enum.IntEnum):
 
 
 _FORMATS = {key: bool(kind) for kind in RoutingMapFormat for key in (kind.value, kind.name, kind.name.lower())}
-_router = functools.lru_cache(maxsize=256)(Router)
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class _Routing:
+    """The router's launches on one shape. Finding them costs the host more than running them costs the GPU."""
+
+    def __init__(self, options: tuple[Any, ...], logits: tuple[Any, ...], bias: tuple[Any, ...] | None) -> None:
+        self.options, self._logits = Router(*options), logits
+        self.forward = call_of(ROUTER, self.options, ("logits", *logits), *([("bias", *bias)] if bias else []))
+
+    @functools.cached_property
+    def backward(self) -> Callable[..., list[Tensor]]:
+        shape, dtype, device = self._logits
+        types = {"grad": torch.float32} if self.options.dense else {"grad": dtype, "routing_map": torch.bool}
+        inputs = [(name, shape, own, device) for name, own in ({"logits": dtype} | types).items()]
+        return call_of(ROUTER_GRADIENT, self.options, *inputs)
+
+
+_routing = cached(_Routing)
 
 
 class _Route(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, bias: Tensor | None, options: Router) -> tuple[Tensor, ...]:
-        results = launch(ROUTER, options, logits=logits, bias=bias)
-        ctx.options = options
-        ctx.save_for_backward(logits, None if options.dense else results[1])
+    def forward(ctx: Any, logits: Tensor, bias: Tensor | None, routing: _Routing) -> tuple[Tensor, ...]:
+        ctx.routing, x = routing, dense(logits)
+        results = routing.forward(x) if bias is None else routing.forward(x, dense(bias))
+        ctx.save_for_backward(*((x,) if routing.options.dense else (x, results[1])))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -49,32 +70,36 @@ class _Route(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
-        (logits, chosen), grad = ctx.saved_tensors, plain(grad, "the gradient")
-        return launch(ROUTER_GRADIENT, ctx.options, logits=logits, grad=grad, routing_map=chosen)[0], None, None
+        logits, *chosen = ctx.saved_tensors
+        return ctx.routing.backward(logits, dense(plain(grad, "the gradient")), *chosen)[0], None, None
 
 
 _apply_route = fast_apply(_Route)
 
 
 def _routed(logits: Tensor, bias: Tensor | None, topk: int, *options: Any) -> tuple[Result, ...]:
-    *_, dense, indices = options
-    probs = Result(logits.shape, torch.float32 if dense else logits.dtype)
-    results = probs, Result(logits.shape, torch.bool, smooth=False, saved=not dense)
+    *_, whole, indices = options
+    probs = Result(logits.shape, torch.float32 if whole else logits.dtype)
+    results = probs, Result(logits.shape, torch.bool, smooth=False, saved=not whole)
     return (*results, Result((len(logits), topk), torch.int32, smooth=False)) if indices else results
 
 
-@compilable(_routed)
 def _route(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
-    return _apply_route(logits, bias, _router(*options))
+    added = None if bias is None else (bias.shape, bias.dtype, bias.device)
+    return _apply_route(logits, bias, _routing(options, (logits.shape, logits.dtype, logits.device), added))
+
+
+_traced_route = compilable(_routed)(_route)
 
 
 def _of_tokens(logits: Tensor, bias: Tensor | None, *options: Any) -> tuple[Tensor, ...]:
     """`_route` with any leading dimensions."""
+    route = _traced_route if _is_compiling() else _route
     if (logits := plain(logits, "logits")).dim() == 2:
-        return _route(logits, bias, *options)
+        return route(logits, bias, *options)
     if not logits.dim():
         raise ValueError("logits is a scalar; accepted: [..., experts]")
-    results = _route(logits[None].flatten(0, -2), bias, *options)
+    results = route(logits[None].flatten(0, -2), bias, *options)
     return (*[x.view(*logits.shape[:-1], x.shape[1]) for x in results],)
 
 
@@ -143,26 +168,42 @@ def fused_compute_score_for_moe_aux_loss(
     return pack_bits(TorchArrays(logits.device), chosen) if bitmap else chosen, scores
 
 
+class _Balancing:
+    """As `_Routing`. The inputs are `probs`, `counts` and perhaps `total`."""
+
+    def __init__(self, factor: float, *inputs: tuple[Any, ...]) -> None:
+        self._inputs = [(name, *x) for name, x in zip(("probs", "counts", "total"), inputs, strict=False)]
+        self._options = Balance(factor, inputs[0][0][0])
+        self.forward = call_of(BALANCE, self._options, *self._inputs)
+
+    @functools.cached_property
+    def backward(self) -> Callable[..., list[Tensor]]:
+        (_, _, *kind), *others = self._inputs
+        return call_of(BALANCE_GRADIENT, self._options, ("upstream", (1,), *kind), *others)
+
+
+_balancing = cached(_Balancing)
+
+
 class _Balance(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, probs: Tensor, counts: Tensor, total: Tensor | None, options: Balance) -> Tensor:
-        ctx.options = options
-        ctx.save_for_backward(counts, total)
+    def forward(ctx: Any, factor: float, *inputs: Tensor) -> Tensor:
+        ctx.balancing = balancing = _balancing(factor, *[(x.shape, x.dtype, x.device) for x in inputs])
+        probs, *counts = map(dense, inputs)
+        ctx.save_for_backward(*counts)
         # In place, since autograd forbids changing a view that a function returned, and callers do scale their loss.
-        return launch(BALANCE, options, probs=probs, counts=counts, total=total)[0].resize_(())
+        return balancing.forward(probs, *counts)[0].resize_(())
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        counts, total = ctx.saved_tensors
-        (dprobs,) = launch(BALANCE_GRADIENT, ctx.options, upstream=grad.view(1), counts=counts, total=total)
-        return dprobs, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        counts = ctx.saved_tensors
+        return None, ctx.balancing.backward(dense(grad), *counts)[0], *[None] * len(counts)
 
 
 _apply_balance = fast_apply(_Balance)
 
 
-@compilable(lambda probs, *_: Result((), probs.dtype))
 def _balance(probs: Tensor, counts: Tensor, total: int | Tensor, experts: int, topk: int, coeff: float) -> Tensor:
     if probs.dim() != 2:
         raise ValueError(f"probs has shape {tuple(probs.shape)}; accepted: [tokens, experts]")
@@ -171,10 +212,13 @@ def _balance(probs: Tensor, counts: Tensor, total: int | Tensor, experts: int, t
     factor = experts * coeff / topk
     if isinstance(total, Tensor):
         total = total.to(probs.device, non_blocking=True).reshape(-1)
-        return _apply_balance(probs, counts, total, Balance(factor, len(probs)))
-    if total < min(len(probs), 1):
+        return _apply_balance(factor, probs, counts, total)
+    if total < min(probs.shape[0], 1):
         raise ValueError(f"total_num_tokens is {total}; accepted: 1 or more")
-    return _apply_balance(probs, counts, None, Balance(factor / (total or 1) ** 2, len(probs)))
+    return _apply_balance(factor / (total or 1) ** 2, probs, counts)
+
+
+_traced_balance = compilable(lambda probs, *_: Result((), probs.dtype))(_balance)
 
 
 def fused_moe_aux_loss(
@@ -185,4 +229,4 @@ def fused_moe_aux_loss(
     `probs` may have several columns for each expert, as for a loss per sequence. Only it gets a gradient.
     """
     probs, counts = plain(probs, "probs"), plain(tokens_per_expert, "tokens_per_expert")
-    return _balance(probs, counts, total_num_tokens, num_experts, topk, coeff)
+    return (_traced_balance if _is_compiling() else _balance)(probs, counts, total_num_tokens, num_experts, topk, coeff)

@@ -134,6 +134,7 @@ def test_padding(device):
     rows, weights, row_id_map, offsets, sizes = te.moe_permute_and_pad_with_probs(x, probs, chosen, counts, 4)
     assert_same(rows, torch.cat([x, x * 0])[[0, 1, 2, 7, 0, 7, 7, 7]])
     assert (weights.tolist(), offsets.tolist(), sizes.tolist()) == ([1, 4, 7, 0, 3, 0, 0, 0], [0, 1, 1], [4, 0, 4])
+    assert sizes.device == x.device and te.moe_permute_and_pad_with_probs(x, probs, chosen, counts, 1)[3] is None
     rows = torch.where(weights[:, None] == 0, torch.nan, rows).requires_grad_()
     y = te.moe_unpermute(rows, row_id_map, pad_offsets=offsets)
     assert_same(y, x * chosen.sum(1, keepdim=True))
