@@ -127,7 +127,7 @@ def _backward(shard: Shard, attend: Attend, inputs: Named, ring: bool) -> Named:
         if not ring:
             return dq, owed | {distance: own}
         for last, total in owed.items():  # the sum so far follows its keys, one step behind
-            own = jax.tree.map(jnp.add, own, _shift(shard, total, distance - last))
+            own = jax.tree.map(jnp.add, _shift(shard, total, distance - last), own)
         return dq, {distance: own}
 
     dq, owed = _visit(shard, inputs, ring, step, (jnp.zeros(inputs["q"].shape, jnp.float32), {}))

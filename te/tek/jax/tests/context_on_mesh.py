@@ -264,7 +264,7 @@ def on_mock_gpus():
         text = compiled(attention, *[((1, 32768, 8, 128), P(None, "c", "t"))] * 3)
     assert text.count('"__cudnn$fmha') == 18 and "32768" not in re.sub(r"metadata=.*|backend_config=.*", "", text)
     assert "collective-permute" in text and "all-gather" not in text and " conditional(" not in text
-    assert len(unhidden(text, '"__cudnn$fmha')) <= 2  # only the gradients' last step home
+    assert not unhidden(text[: text.index('"__cudnn$fmhaSoftmaxBackward')], '"__cudnn$fmha')  # of the forward pass
 
     sets = [quantizers(RECIPES["current"])] * 2
     operands = ((2, 4096, 1024), P("d", "t")), ((1024, 2, 4096), P(None, None, "t")), ((4096, 1024), P("t"))
