@@ -93,7 +93,7 @@ def _quantize(
         JOB.cap,
         JOB.arch,
         end if JOB.ragged else sizes[0],
-        tl.constexpr(JOB.evictions[2]),
+        tl.constexpr(JOB.eviction),
     )
 
 

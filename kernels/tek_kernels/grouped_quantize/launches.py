@@ -43,7 +43,6 @@ class Job:
     late: bool
     arch: int
     fused: bool = False  # it both measures and casts: see `schedule`
-    evictions: tuple[str, str, str] = ("", "", "")  # the policies of a measuring read, the last read, and the stores
 
     @property
     def element(self) -> Any:
@@ -62,6 +61,11 @@ class Job:
     @property
     def cap(self) -> float:
         return overflow_cap(self.spec, self.dtype) if self.spec else 0.0
+
+    @property
+    def eviction(self) -> str:
+        """The cache policy of a last read and of the copies, which must not push measured tiles out of L2."""
+        return "evict_first" if self.fused else ""
 
     @property
     def publishes(self) -> bool:
@@ -149,7 +153,7 @@ class Planner:
         self.tables = {"table": members} if members else {}
         self.outputs: dict[str, Array] = {}
         self.scratch: dict[str, Array] = {}
-        if groups.ragged and groups.count > (SEARCHED if tiles.ONCE[0] else 0):
+        if groups.ragged and groups.count > SEARCHED:
             self._tabulate()
         self.launches: list[Launch] = []
         self.zeroed: tuple[str, ...] = ()
@@ -205,7 +209,6 @@ class Planner:
             multiples=("stored_rows", "stored_cols", "data_step", *aligned, *["cols"] * (groups.cols % 16 == 0)),
             unaligned=_UNALIGNED,
             strides=steps,
-            registers=tiles.REGS[0],
         )
         self.launches.append(launch)
 
@@ -220,19 +223,19 @@ class Planner:
 
     def _reuse(self, job: Job) -> Job:
         """Arrange for one launch that both measures and casts."""
-        groups, reuse = self.groups, tiles.REUSE[0]
+        groups = self.groups
         read = STRIPE * max(groups.cols, 1) * (1 + job.gated + groups.backward) * ITEMSIZE[groups.dtype]
         programs = self._across(job) * (1 + job.paired) * STRIPE // job.tile_rows
-        self._schedule = {"programs": programs, "lag": reuse.lag // read, "cached": reuse.cached // read}
+        self._schedule = {"programs": programs, "lag": tiles.LAG // read, "cached": tiles.CACHED // read}
         self._tabulate(2)
         self.scratch["amax"] = Array((groups.count, APART), "float32")
-        return replace(job, fused=True, evictions=reuse.evictions)
+        return replace(job, fused=True)
 
     def store(self, plain: bool = False, dbias: str = "", rounded: bool = False) -> None:
         """The launches that write the copies, the matrix itself, and the gradients of the bias and of `probs`."""
         groups, spec = self.groups, self.spec
         unmeasured = spec is not None and spec.measured and "amax" not in self.inputs
-        fused = unmeasured and spec is not None and spec.scaling == "current" and tiles.REUSE[0].fused
+        fused = unmeasured and spec is not None and spec.scaling == "current"
         kind = "current" if fused else cast_kind(spec) if spec else "plain"
         tile = tiles.tile_for(kind, self.arch, groups.producer)
         job = self._job(tile, False, rounded)

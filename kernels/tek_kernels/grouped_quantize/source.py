@@ -43,7 +43,7 @@ def _load(
     _, row0, col0, _, end, width = place
     ROWS: tl.constexpr = JOB.tile_rows
     ONCE: tl.constexpr = JOB.activation is not None or (JOB.fused and LAST)
-    EVICT: tl.constexpr = JOB.evictions[LAST]
+    EVICT: tl.constexpr = JOB.eviction if LAST else ""
     return load_tile(
         x, row0, col0, end, width, ROWS, JOB.tile_cols, JOB.run, JOB.arch, stride, False, ONCE, sources, EVICT
     )
