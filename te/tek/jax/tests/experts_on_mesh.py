@@ -351,8 +351,9 @@ def on_mock_gpus():
     own = functools.partial(block, ep_axis=inner, data_parallelism_axes=data, recv_capacity_per_rank=768)
     with jax.set_mesh(mesh):
         text = jax.jit(functools.partial(passes, own)).lower(types, sets(CURRENT)).compile().as_text()
-    exchanges = re.findall(r" = (.*) ragged-all-to-all(?:-start)?\(", text)
-    assert len(exchanges) == 4 and all(re.search(r"bf16\[(512|768),256\]", x) for x in exchanges), exchanges
+    # Each mock GPU is a host of its own, so XLA adds steps of other sizes to the four exchanges.
+    exchanges = re.findall(r"bf16\[(\d+),256\]\S* ragged-all-to-all(?:-start)?\(", text)
+    assert (exchanges.count("768"), exchanges.count("512")) == (2, 2), exchanges
     kernels = "\n".join(line for line in text.splitlines() if cuda.TARGET in line)
     assert "bf16[768,256]" in kernels and "bf16[2048," not in kernels
 

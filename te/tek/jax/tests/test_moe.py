@@ -12,7 +12,7 @@ import pytest
 import tek.jax as te
 from tek.jax.moe import get_moe_recv_capacity_per_rank
 from tek.jax.tests.experts import block, passes, sets, step, weights
-from tek.jax.tests.support import CURRENT, DELAYED, MX, assert_close, assert_same, python_on_cpus
+from tek.jax.tests.support import CURRENT, DELAYED, MX, assert_same, python_on_cpus
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
@@ -65,11 +65,16 @@ def test_no_tokens():
 
 @pytest.mark.claim("te-2.19", 3354, untested="its speed")
 def test_overflow_is_reported_and_never_silent(request):
-    function = jax.jit(functools.partial(block, recv_capacity_per_rank=40))
+    reduced = jax.jit(functools.partial(block, recv_capacity_per_rank=40))
+
+    def function(*arguments):
+        with jax.default_matmul_precision("highest"):  # as in `expected`
+            return reduced(*arguments)
+
     (whole, _), (y, _, received) = expected()[0], function(weights(), sets(None))
     lost = np.isnan(y).any(-1)
     assert received.tolist() == [[48]] and 4 <= lost.sum() <= 8
-    assert_close(y[~lost], whole[~lost], 2e-3)
+    assert_same(y[~lost], whole[~lost])
     request.getfixturevalue("dropping")
     dropped = function(weights(), sets(None))[0]
     assert np.isfinite(dropped).all() and (np.abs(dropped - whole).max(-1) > 0.02).tolist() == lost.tolist()
