@@ -8,6 +8,7 @@ import numpy as np
 from tek.common import recipe as recipes
 from tek.common.scheme import resolve
 from tek_kernels.grouped_gemm import GroupedGemm
+from tek_kernels.grouped_gemm.options import Form
 from tek_kernels.grouped_quantize import GROUPED_QUANTIZE
 from tek_kernels.quantize import Quantize
 from tek_perf.shapes import RECIPES
@@ -17,11 +18,12 @@ FORMS = "forward", "dgrad", "wgrad"
 
 def options_for(form: str, recipe: str, sizes: Sequence[int], k: int, n: int, programs: int) -> GroupedGemm:
     """With the formats and the accumulation that the recipe has by default."""
-    x = w = g = "bfloat16"  # type: Any
+    forms: tuple[Form, Form, Form] = ("bfloat16",) * 3
     fast = False
     if RECIPES[recipe]:
         scheme = resolve(getattr(recipes, RECIPES[recipe])())
-        x, w, g, fast = scheme.x, scheme.weight, scheme.grad, scheme.fast[FORMS.index(form)]
+        forms, fast = (scheme.x, scheme.weight, scheme.grad), scheme.fast[FORMS.index(form)]
+    x, w, g = forms
     a, b = {"forward": (x, w), "dgrad": (g, w), "wgrad": (g, x)}[form]
     return GroupedGemm(form, a, b, len(sizes), sum(sizes), n, k, "bfloat16", fast, programs=programs)
 

@@ -1,4 +1,4 @@
-"""A linear layer's three GEMMs for G experts at once, in one launch, with the split sizes on the device.
+"""A linear layer's three GEMMs for G experts at once, with the split sizes on the device.
 
 `GROUPED_GEMM`, with options `GroupedGemm`, has three forms. The rows of x[M, K] and g[M, N] are G consecutive groups,
 and w is [G, N, K].
@@ -17,7 +17,7 @@ Copies lie as `grouped_quantize.layout` says, and unquantized operands as they a
     out           optional: written, or with `accumulate` added to, in place
 
 An unquantized w may be G arrays, `b_data.0` and so on, and so may wgrad's `out`. The product is zero in rows past the
-last group, and for an empty group's weight.
+last group, and for an empty group's weight. It takes one launch, but for MXFP8 and NVFP4 on Hopper: see `widening`.
 """
 
 from tek_kernels.grouped_gemm import reference

@@ -41,6 +41,11 @@ class Reading:
     row_scaled: bool = False
     scale_max: int = 0
 
+    @property
+    def step(self) -> int:
+        """The terms in 128 bytes of what Hopper's kernel multiplies: FP8 codes, or else values of 16 bits."""
+        return 128 if self.scaling in ("tensor", "block") else 64
+
 
 @dataclass(frozen=True)
 class Method:
@@ -50,11 +55,3 @@ class Method:
     promoting: bool
     accumulate: bool
     stages: int = 4  # of operands, 48 KiB each
-    buffers: int = 2  # through which a warpgroup stores its half of a tile
-    piece: int = 128  # the bytes in a buffer's 64 rows
-    band: int = 8  # see `groups.corner`
-    registers: int = 240  # of a thread that multiplies
-    deep: bool = False
-    late: bool = True
-    nostore: bool = False
-    noa: bool = False

@@ -25,8 +25,8 @@ def pick(values: tl.tensor, which: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
-    """A tile's row and column. Tiles go down `BAND` at a time, so that those which run together share operands."""
-    top, within = tile // (BAND * across) * BAND, tile % (BAND * across)
-    height = tl.minimum(down - top, BAND)
+def corner(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+    """A tile's row and column. Tiles go down eight at a time, so that those which run together share operands."""
+    top, within = tile // (8 * across) * 8, tile % (8 * across)
+    height = tl.minimum(down - top, 8)
     return top + within % height, within // height

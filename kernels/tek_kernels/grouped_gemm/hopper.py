@@ -20,14 +20,13 @@ _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.constexpr_function
 def _element(stored: gl.dtype, how: Reading) -> gl.dtype:
-    return stored if how.scaling == "float" else gl.float8e4nv if how.fmt == "e4m3" else gl.float8e5
+    return stored if how.step == 64 else gl.float8e4nv if how.fmt == "e4m3" else gl.float8e5
 
 
 @gluon.jit
 def _stages(x: gl.tuple, LINES: gl.constexpr, X: gl.constexpr, HOW: gl.constexpr) -> gl.shared_memory_descriptor:
     DTYPE: gl.constexpr = _element(x.data.dtype.element_ty, X)
-    STEP: gl.constexpr = 1024 // DTYPE.primitive_bitwidth
-    return window.allocate(DTYPE, HOW.stages, STEP if X.flipped else LINES, LINES if X.flipped else STEP)
+    return window.allocate(DTYPE, HOW.stages, X.step if X.flipped else LINES, LINES if X.flipped else X.step)
 
 
 @gluon.jit
@@ -80,13 +79,10 @@ def _fetch(
         for step in range(steps):
             # Soon enough to have it in time, and late enough to leave it to a program that is free sooner.
             mbarrier.arrive(board[2].index(0), pred=step == gl.maximum(steps - 4, 0))
-            k, filled = first + step * (64 if A.scaling == "float" else 128), ring[2].index(stage)
+            k, filled = first + step * A.step, ring[2].index(stage)
             mbarrier.wait(ring[3].index(stage), phase)
-            if HOW.noa and count > 1:
-                mbarrier.expect(filled, 2 * 128 * 128)
-            else:
-                mbarrier.expect(filled, 3 * 128 * 128)
-                _fetch_operand(a, from_a, of_a, (k, end), ring[0], (stage, filled), A)
+            mbarrier.expect(filled, 3 * 128 * 128)
+            _fetch_operand(a, from_a, of_a, (k, end), ring[0], (stage, filled), A)
             _fetch_operand(b, from_b, of_b, (k, end), ring[1], (stage, filled), B)
             if A.scaling == "block":
                 slot = job[4] if HOW.wgrad else job[3] * 128 + job[4]
@@ -111,13 +107,14 @@ def hopper_grouped_gemm_kernel(
     HOW: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = out.data.dtype.element_ty
-    WIDTH: gl.constexpr = 8 * HOW.piece // DTYPE.primitive_bitwidth
-    upper, lower = window.allocate(DTYPE, HOW.buffers, 64, WIDTH), window.allocate(DTYPE, HOW.buffers, 64, WIDTH)
+    WIDTH: gl.constexpr = 1024 // DTYPE.primitive_bitwidth
+    # Each warpgroup stores its half of a tile through two buffers of 8 KiB, which is all the room that is left.
+    upper, lower = window.allocate(DTYPE, 2, 64, WIDTH), window.allocate(DTYPE, 2, 64, WIDTH)
     filled, emptied = barriers(HOW.stages, 33 if A.scaling == "block" else 1), barriers(HOW.stages, 2)
     ring = _stages(a, 128, A, HOW), _stages(b, 256, B, HOW), filled, emptied
     if A.scaling == "block":
         of_cols = gl.allocate_shared_memory(gl.float32, [HOW.stages, 2 if B.square else 256], _VECTOR)
-        ring += gl.allocate_shared_memory(gl.float32, [HOW.stages, 128], _VECTOR), of_cols
+        ring += gl.allocate_shared_memory(gl.float32, [HOW.stages, 128], _VECTOR), of_cols  # type: ignore[assignment]
     board = gl.allocate_shared_memory(gl.int64, [jobs.SLOTS, 8], _VECTOR), barriers(1, 1), barriers(1, 1)
     fence_async_shared()
     gl.warp_specialize(
@@ -125,8 +122,8 @@ def hopper_grouped_gemm_kernel(
             (multiply, (out, (bias, bias_scale), upper, ring, board, sizes, 0, A, B, HOW)),
             (multiply, (out, (bias, bias_scale), lower, ring, board, sizes, 1, A, B, HOW)),
             (_fetch, (a, b, ring, board, sizes, A, B, HOW)),
-            (jobs.schedule, ((a, b, out), splits, taken, board, sizes, A, HOW)),
+            (jobs.schedule, ((a, b, out), splits, taken, board, sizes, A, B, HOW)),
         ],
         [4, 1, 1],
-        [HOW.registers, 504 - 2 * HOW.registers, 504 - 2 * HOW.registers],
+        [240, 24, 24],
     )

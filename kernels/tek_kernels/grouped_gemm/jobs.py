@@ -7,6 +7,9 @@ scale, and how many elements from `data` the group's matrix starts (w, or the re
 Rows of no group are the jobs of group G. The last job has group -1. Both, like an empty group's, multiply zeros.
 """
 
+# Tuples grow as the kernel compiles, where an annotation has another meaning.
+# mypy: disable-error-code="assignment"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -14,6 +17,7 @@ from triton.language import cumsum
 
 from tek_kernels.grouped_gemm.groups import corner, pick, some_bounds
 from tek_kernels.pieces.hopper import barrier
+from tek_kernels.pieces.numbers import divide
 
 #: The fetcher is at most a ring of stages ahead, so a job has been read long before its slot is used again.
 SLOTS = gl.constexpr(8)
@@ -47,15 +51,20 @@ def span(job: gl.tuple, sizes: gl.tuple, A: gl.constexpr, HOW: gl.constexpr) -> 
         first, length = job[1] if A.scaling == "float" else job[3] * 128, job[2]
     else:
         first, length = 0, gl.where((job[0] >= 0) & (job[0] < sizes.groups), sizes.depth, 0)
-    return first, first + length, gl.maximum(gl.cdiv(length, 64 if A.scaling == "float" else 128), 1)
+    return first, first + length, gl.maximum(gl.cdiv(length, A.step), 1)
 
 
 @gluon.jit
-def _numbers(a: gl.tuple, b: gl.tuple, x: gl.tuple, group: gl.tensor, sizes: gl.tuple, A: gl.constexpr) -> gl.tuple:
+def _numbers(
+    a: gl.tuple, b: gl.tuple, x: gl.tuple, group: gl.tensor, sizes: gl.tuple, A: gl.constexpr, B: gl.constexpr
+) -> gl.tuple:
     """For each of some groups, the last two words of its jobs."""
     real = group < sizes.groups
     if A.scaling == "tensor":
         scale = gl.load(a.scale + group, mask=real, other=0.0) * gl.load(b.scale + group, mask=real, other=0.0)
+    elif A.scaling == "nvfp4":
+        scale = divide(gl.load(a.amax + group, mask=real, other=0.0), 6.0 * A.scale_max)
+        scale *= divide(gl.load(b.amax + group, mask=real, other=0.0), 6.0 * B.scale_max)
     else:
         scale = gl.zeros_like(group).to(gl.float32)
     if x.table is not None:
@@ -74,6 +83,7 @@ def schedule(
     board: gl.tuple,
     sizes: gl.tuple,
     A: gl.constexpr,
+    B: gl.constexpr,
     HOW: gl.constexpr,
 ) -> None:
     """Walk the groups, 32 at a time. Programs take turns at the tiles or, given a counter, take the next one left.
@@ -87,7 +97,7 @@ def schedule(
         row, stripe = 0, 0
         for first in range(0, sizes.groups + (0 if HOW.wgrad else 1), 32):
             group = first + lane
-            scales, origins = _numbers(arrays[0], arrays[1], arrays[2 if HOW.wgrad else 1], group, sizes, A)
+            scales, origins = _numbers(arrays[0], arrays[1], arrays[2 if HOW.wgrad else 1], group, sizes, A, B)
             starts, counts, stripes = some_bounds(splits, group, sizes, row, stripe)
             heights = gl.cdiv(counts, 128)
             row, stripe = gl.max(starts + counts, 0), gl.max(stripes + heights, 0)
@@ -100,7 +110,7 @@ def schedule(
             while tile < passed:
                 own = (ends - heights * across <= tile) & (tile < ends)
                 height = pick(heights, own)
-                top, left = corner(tile - pick(ends, own) + height * across, height, across, HOW.band)
+                top, left = corner(tile - pick(ends, own) + height * across, height, across)
                 job = pick(group, own), pick(starts, own), pick(counts, own), pick(stripes, own)
                 job += top * 128, left * 256, pick(scales, own), pick(origins, own)
                 _post(board, count, job)

@@ -113,8 +113,10 @@ def _add_step(
         of_rows = _block_scales(operands[0], operands[1], block, operands[1][3][:, None], A)
         of_cols = _block_scales(operands[2], operands[3], block, operands[3][3][:, None], B)
         total += tl.dot(left, right) * (of_rows * tl.trans(of_cols))
-    elif left.dtype.is_fp8() and not FAST:
+    elif left.dtype.is_fp8() and not FAST and ARCH == 90:
         total = tl.dot(left, right, total, max_num_imprecise_acc=STEP)
+    elif left.dtype.is_fp8() and not FAST:  # here that limit only keeps Triton from folding the sum into the product
+        total += tl.dot(left, right, max_num_imprecise_acc=STEP)
     else:
         total = tl.dot(left, right, total, input_precision="tf32" if FAST or left.dtype != tl.float32 else "ieee")
     return total
@@ -151,7 +153,7 @@ def grouped_gemm_kernel(
     tile, down, across = tl.program_id(0), tl.cdiv(sizes.rows, 128), tl.cdiv(sizes.cols, 128)
     group, start, size, stripe = _locate(splits, sizes, tile // (down * across if WGRAD else across), WGRAD)
     if WGRAD:
-        top, left = corner(tile % (down * across), down, across, 8)
+        top, left = corner(tile % (down * across), down, across)
         row = top * 128 + tl.arange(0, 128)
         slot, inside = row, row < sizes.rows
         first = start if A.scaling == "float" else stripe * 128
@@ -159,7 +161,7 @@ def grouped_gemm_kernel(
     else:
         if size == 0:
             return
-        top, left = corner(tile - stripe * across, tl.cdiv(size, 128), across, 8)
+        top, left = corner(tile - stripe * across, tl.cdiv(size, 128), across)
         within = top * 128 + tl.arange(0, 128)
         row, slot, inside = start + within, stripe * 128 + within, within < size
         first, end = 0, sizes.depth * (group < sizes.groups).to(tl.int32)

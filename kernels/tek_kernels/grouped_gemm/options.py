@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tek_kernels.formats import FLOAT_MAX
-from tek_kernels.grouped_quantize.layout import capacity, ragged_arrays, stacked_arrays
+from tek_kernels.grouped_quantize.layout import MAX_GROUPS, capacity, ragged_arrays, stacked_arrays
 from tek_kernels.plan import MAX_DIM, Array
 from tek_kernels.spec import QuantSpec
 
@@ -49,7 +49,7 @@ class GroupedGemm:
                 raise ValueError(f"{name} is {dtype.label}; accepted: a spec whose column copy is transposed")
         if _family(self.a) != _family(self.b):
             raise ValueError(f"a and b are {_label(self.a)} and {_label(self.b)}; accepted: one type or kind of scale")
-        limits = {"groups": (1, MAX_SIDE), "m": (0, MAX_DIM), "n": (0, MAX_SIDE), "k": (0, MAX_SIDE)}
+        limits = {"groups": (1, MAX_GROUPS), "m": (0, MAX_DIM), "n": (0, MAX_SIDE), "k": (0, MAX_SIDE)}
         for name, (least, most) in (limits | {"programs": (1, MAX_SIDE)}).items():
             if not least <= getattr(self, name) <= most:
                 raise ValueError(f"{name} is {getattr(self, name)}; accepted: {least} to {most}")
@@ -77,11 +77,12 @@ class GroupedGemm:
 
 def operand_arrays(options: GroupedGemm) -> dict[str, Array]:
     """The inputs that hold a and b."""
-    inputs = {}
+    inputs: dict[str, Array] = {}
     for name, (form, side, shape) in options.operands.items():
         if isinstance(form, str):
             arrays = {"data": Array(shape, form)}
         else:
-            arrays = (stacked_arrays if len(shape) == 3 else ragged_arrays)(form, options.groups, *shape[-2:], side)
+            arrays_of = stacked_arrays if len(shape) == 3 else ragged_arrays
+            arrays = arrays_of(form, options.groups, shape[-2], shape[-1], side)
         inputs |= {f"{name}_{part}": array for part, array in arrays.items()}
     return inputs

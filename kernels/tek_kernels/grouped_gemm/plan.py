@@ -1,4 +1,4 @@
-"""The plan of the grouped GEMM: one launch, of Hopper's kernel where that can run and otherwise of the plain one."""
+"""The plan of the grouped GEMM: Hopper's kernel where that can run, and otherwise the plain one."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from dataclasses import replace
 from tek_kernels.formats import FLOAT_MAX, ITEMSIZE
 from tek_kernels.grouped_gemm.arguments import Matrix, Method, Reading, Sizes
 from tek_kernels.grouped_gemm.options import Form, GroupedGemm, operand_arrays
+from tek_kernels.grouped_gemm.widening import widened
 from tek_kernels.grouped_quantize.layout import STRIPE, capacity
 from tek_kernels.hardware import has_gluon
 from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
@@ -98,24 +99,20 @@ def _plain(options: GroupedGemm, inputs: Mapping[str, Array], tables: Mapping[st
     )
 
 
-def why_not_hopper(options: GroupedGemm, arch: int) -> str:
-    """Why the plain kernel must run; empty if Hopper's can."""
-    a, b = options.a, options.b
-    if arch != 90 or not has_gluon():
-        return "it needs sm_90, and a Triton whose Gluon it is known to build with"
+def _suits_hopper(options: GroupedGemm) -> bool:
+    """TMA moves rows whose length is a multiple of 16 bytes."""
+    a, b, (n, k) = options.a, options.b, (options.n, options.k)
+    if not (options.m and n and k) or options.shape[-1] * ITEMSIZE[options.dtype] % 16:
+        return False
     if isinstance(a, str) or isinstance(b, str):
-        if a == "float32" or options.n % 8 or options.k % 8:
-            return "unquantized operands must be of 16 bits, with sides that are multiples of 8"
-    elif a.block and (a.scaling != "block" or a.square or (b.square and options.form == "wgrad")):
-        return "its scales are per tensor or for 128-blocks, which only a weight may have square"
-    if options.shape[-1] * ITEMSIZE[options.dtype] % 16 or not (options.m and options.n and options.k):
-        return "the result's rows must be multiples of 16 bytes, and no operand empty"
-    return ""
+        return a != "float32" and n % 8 == k % 8 == 0
+    square_tokens = a.scaling == "block" and (a.square or (b.square and options.form == "wgrad"))
+    return not (square_tokens or a.row_scaled or b.row_scaled)
 
 
 def _on_hopper(options: GroupedGemm, plain: Launch) -> Launch:
     a, b, wgrad = (plain.constants[name] for name in ("A", "B", "WGRAD"))
-    method = Method(wgrad, a.scaling != "float" and not plain.constants["FAST"], options.accumulate)
+    method = Method(wgrad, a.step == 128 and not plain.constants["FAST"], options.accumulate)
     runs = [name for name, x in (("a", a), ("b", b)) if x.scaling == "block" and not x.square]
     if "b" in runs:  # 256 more scales for each stage
         method = replace(method, stages=3)
@@ -141,7 +138,9 @@ def plan_grouped_gemm(options: GroupedGemm, inputs: Mapping[str, Array], arch: i
     launch = _plain(options, inputs, tables, arch)
     if launch.grid > MAX_DIM // 2:
         raise ValueError(f"grouped gemm: the result has shape {options.shape}; accepted: up to 2^30 tiles of 128x128")
-    launch = launch if why_not_hopper(options, arch) else _on_hopper(options, launch)
-    launches = (launch,) if all(options.shape) else ()
-    scratch = {"taken": Array((1,), "int32")} if "taken" in launch.updates else {}
-    return Plan(inputs, outputs, launches, scratch, tuple(scratch), updated, tables=tables)
+    plan = Plan(inputs, outputs, (launch,) if all(options.shape) else (), updated=updated, tables=tables)
+    if not (arch == 90 and has_gluon() and _suits_hopper(options)):
+        return plan
+    scratch = {"taken": Array((1,), "int32")} if options.form == "wgrad" else {}
+    plan = replace(plan, launches=(_on_hopper(options, launch),), scratch=scratch, zeroed=tuple(scratch))
+    return widened(options, plan, arch) if launch.constants["A"].scaling in ("mx", "nvfp4") else plan

@@ -26,10 +26,10 @@ def test_one_kernel_serves_any_tokens_and_groups(kind, form, arch):
     variants = set()
     for groups, m in ((1, 1), (4, 100), (16, 4096), (4096, 2**20 + 1)):
         plan = planned(replace(OPTIONS, form=form, a=kind, b=kind, groups=groups, m=m), arch)
-        (launch,) = plan.launches
-        variants.add(variant_of(plan, launch, arch))
-    (variant,) = variants
-    assert ("hopper" in variant.kernel) == (arch == 90 and has_gluon() and kind is not MX)
+        variants.add((len(plan.launches), variant_of(plan, plan.launches[-1], arch)))
+    ((launches, variant),) = variants
+    assert ("hopper" in variant.kernel) == (arch == 90 and has_gluon())
+    assert launches == 1 or kind is MX
 
 
 @pytest.mark.parametrize(

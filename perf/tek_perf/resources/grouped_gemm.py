@@ -10,10 +10,11 @@ _SIZES = [1024] * 32
 
 
 def calls() -> dict[str, tuple[Op, Any, dict[str, Array]]]:
-    """MXFP8 takes the plain kernel on Hopper too."""
+    """An odd width takes the plain kernel, on Hopper too."""
     found = {}
-    for form, recipe in (("forward", "current"), ("wgrad", "current"), ("dgrad", "block"), ("forward", "mx")):
-        options = options_for(form, recipe, _SIZES, 2048, 1536, 132)
+    for name in ("forward-current", "wgrad-current", "dgrad-block", "forward-mx-odd"):
+        form, recipe, *odd = name.split("-")
+        options = options_for(form, recipe, _SIZES, 2048, 1535 if odd else 1536, 132)
         inputs = operand_arrays(options) | {"splits": Array((len(_SIZES),), "int32")}
-        found[f"grouped_gemm[{form}-{recipe}]"] = GROUPED_GEMM, options, inputs
+        found[f"grouped_gemm[{name}]"] = GROUPED_GEMM, options, inputs
     return found

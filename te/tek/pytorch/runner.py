@@ -100,7 +100,8 @@ class Program:
         self._launches: list[tuple[Launcher, list[tuple[int, int]]]] = []
         for launch, binary in zip(plan.launches, binaries, strict=True):
             kernel = driver.Kernel(binary, launch, self._index)
-            function, names = kernel.launch, kernel.pointers
+            function: Launcher = kernel.launch
+            names = kernel.pointers
             for table in (name for name in kernel.pointers if name in plan.tables):
                 function, names = _with_table(function, names, table, plan.tables[table], self.device)
             self._launches.append((function, [places[name] for name in names]))
@@ -174,11 +175,11 @@ def _with_table(
     """A launch that takes, in place of a table's address, the addresses that go in it. Gives their names too."""
     from tek.pytorch.optimizers.tables import table_on  # that package imports this module
 
-    head = struct.pack(f"{len(numbers := [word for word in words if isinstance(word, int)])}q", *numbers)
+    numbers = [word for word in words if isinstance(word, int)]
     members = [word for word in words if isinstance(word, str)]
     if list(words) != [*numbers, *members]:
         raise ValueError(f"{table} has a number after an address; accepted: numbers first")
-    first = names.index(table)
+    head, first = struct.pack(f"{len(numbers)}q", *numbers), names.index(table)
     last = first + len(members)
 
     def launch_with_table(stream: int, addresses: list[int]) -> None:
@@ -215,7 +216,7 @@ def run(op: Op, options: Any, **inputs: Tensor) -> dict[str, Tensor]:
             raise ValueError(f"{op.name}: {name} is on {x.device}; accepted: {device}, like the other inputs")
     program = _program(op, options, tuple(host.describe(inputs).items()), device)
     aligned = {name for launch in program.plan.launches for name in launch.pointers if name not in launch.unaligned}
-    aligned.update(*program.plan.tables.values())
+    aligned |= {word for words in program.plan.tables.values() for word in words if isinstance(word, str)}
     ready = {name: dense(x.detach()) if name in aligned else x.detach().contiguous() for name, x in inputs.items()}
     outputs = dict(zip(program.results, program.call(*ready.values()), strict=True))
     for name in program.plan.updated:

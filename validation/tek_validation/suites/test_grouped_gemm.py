@@ -29,6 +29,7 @@ PROBLEMS = {
     "main-grads-overwritten": Problem("bfloat16", "wgrad", "float32", ("out", "lists")),
     **{f"odd-{form}": Problem("tensor", form, n=131, k=45) for form in FORMS},
     **{f"odd-bf16-{form}": Problem("bfloat16", form, n=3, k=131) for form in FORMS},
+    **{f"odd-nvfp4-{form}": Problem("nvfp4", form, n=131, k=45) for form in FORMS},
     "odd-block-bias": Problem("block", "forward", extras=BIASED, n=131, k=45),
     "odd-main-grads": Problem("mx", "wgrad", "float32", ("accumulate", "lists"), n=131, k=45),
 }
@@ -41,6 +42,8 @@ ROUTINGS = {
     "1030-experts": (tuple((group % 103 == 102) * (group // 103 + 1) for group in range(1030)), 60),
 }
 TRAINING = [f"{scheme}-{form}" for scheme in ("tensor", "block", "bfloat16") for form in FORMS]
+#: The last two take the plain kernel on Hopper too.
+HUGE = "tensor-forward block-wgrad bfloat16-dgrad bfloat16-wgrad mx-forward nvfp4-rows-forward nvfp4-rows-wgrad".split()
 TARGETS = pytest.mark.parametrize("target", EVERY_TARGET, indirect=True)
 
 
@@ -64,7 +67,7 @@ def test_product(target, problem, evidence):
 @TARGETS
 @pytest.mark.full
 @pytest.mark.parametrize("routing", ROUTINGS)
-@pytest.mark.parametrize("name", ["bias", "block-dgrad", "main-grad", "block-wgrad", "bfloat16-wgrad"])
+@pytest.mark.parametrize("name", ["bias", "block-dgrad", "main-grad", "block-wgrad", "bfloat16-wgrad", "nvfp4-wgrad"])
 def test_routing(target, name, routing, evidence):
     splits, m = ROUTINGS[routing]
     if len(splits) > 1000 and not target.arch and (target.name == "jax" or name not in ("bias", "bfloat16-wgrad")):
@@ -93,7 +96,7 @@ def test_nan_stays_with_its_expert(target, name, operand):
 @pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch", "jax"], indirect=True)
-@pytest.mark.parametrize("name", [*TRAINING, "main-grads"])
+@pytest.mark.parametrize("name", [*TRAINING, "main-grads", "mx-dgrad", "nvfp4-wgrad"])
 def test_many_tiles(frontend, name, evidence):
     frontend.require_gpu()
     splits = 40, 0, 257, 1500, 64, 129
@@ -107,18 +110,9 @@ def test_beyond_32_bit_offsets(frontend):
     """Experts repeat with a period of three, so that an offset which wraps around finds other values."""
     frontend.require_gpu()
     try:
-        for scheme, form, size, n, k in (
-            ("tensor", "forward", 1024, 1024, 1024),
-            ("block", "wgrad", 1024, 1024, 1024),
-            ("bfloat16", "dgrad", 1024, 1024, 1024),
-            ("bfloat16", "wgrad", 1024, 1024, 1024),
-            ("mx", "forward", 1024, 1024, 1024),
-            ("mx", "wgrad", 1024, 1024, 1024),
-        ):
-            few, times = (
-                Problem(scheme, form, splits=(size,) * 3, m=3 * size, n=n, k=k, programs=132),
-                2**31 // (3 * n * k) + 2,
-            )
+        for name in HUGE:
+            few = replace(PROBLEMS[name], splits=(1024,) * 3, m=3 * 1024, n=1024, k=1024, programs=132)
+            times = 2**31 // (few.m * few.n) + 2
             many = replace(few, splits=few.splits * times, m=few.m * times)
             inputs = {name: frontend.put(x) for name, x in few.inputs(few.draw()).items()}
             want = frontend.launch(GROUPED_GEMM, few.options, **inputs)["out"]
@@ -134,8 +128,7 @@ def test_beyond_32_bit_offsets(frontend):
 def repeated(x, shape, rows, times):
     """A torch tensor of three groups, without its spare slots, over and over along the dimension that grows."""
     axis = next(axis for axis, size in enumerate(shape) if size != x.shape[axis])
-    period = shape[axis] // times if shape[axis] % times == 0 and shape[axis] // times == x.shape[axis] else None
-    period = period or x.shape[axis] * rows // capacity(rows, 3)
+    period = x.shape[axis] if shape[axis] == times * x.shape[axis] else x.shape[axis] * rows // capacity(rows, 3)
     return x.index_select(axis, x.new_ones(shape[axis], dtype=int).cumsum(0).sub(1) % period)
 
 
@@ -145,7 +138,8 @@ def repeated(x, shape, rows, times):
         case(f"sm_{arch}-{name}", arch, problem, quick=(arch, name) == (LOCAL, "tensor-forward"))
         for arch in ARCHITECTURES
         for name, problem in PROBLEMS.items()
-        if arch == 90 or name in ("tensor-forward", "block-wgrad", "mx-dgrad", "nvfp4-rows-wgrad", "bfloat16-wgrad")
+        if arch == 90
+        or name in ("tensor-forward", "tensor-dgrad", "block-wgrad", "mx-dgrad", "nvfp4-rows-wgrad", "bfloat16-wgrad")
     ],
 )
 def test_builds(arch, problem, evidence):
