@@ -91,7 +91,7 @@ def linear(rank, name, scheme):
 
 
 @every_world
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [pytest.param(x, marks=[pytest.mark.full] * (x != "overlap")) for x in SCHEMES])
 @pytest.mark.parametrize("recipe", BUILT_IN)
 def test_linear(ranks, recipe, scheme):
     ranks.run(linear, recipe, scheme)
