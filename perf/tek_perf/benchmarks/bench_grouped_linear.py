@@ -7,6 +7,7 @@ import pytest
 
 from tek_perf import shapes
 from tek_perf.benchmarks import CONTEST
+from tek_perf.contest import OURS
 from tek_validation.parity.catalogue import case
 
 pytestmark = CONTEST
@@ -15,10 +16,11 @@ pytestmark = CONTEST
 LINEAR, MLP = (32768, 2048, 1536), (32768, 2048, 768)
 TORCH = "grouped BF16"
 _FP8 = "delayed", "current", "block"
-#: Experts, splits, recipe, and "single" for the form with one weight.
+#: Experts, splits, recipe, and "single" for the form with one weight or "captured" for the step as a CUDA graph.
 LINEAR_CASES = [
     *(f"32-{splits}-{recipe}" for splits in ("even", "skewed") for recipe in _FP8),
     *(f"32-even-{recipe}-single" for recipe in _FP8),
+    "32-even-delayed-captured",
     "32-even-bf16",
     "8-even-delayed",
     "256-even-delayed",
@@ -36,12 +38,15 @@ def split_sizes(tokens, experts, skewed):
 
 def compare(contest, label, name, sides, step, torch_step):
     import tek.pytorch
-    from tek_perf.steps import on_both
+    from tek_perf.steps import captured, on_both
 
-    experts, splits, recipe, *single = name.split("-")
+    experts, splits, recipe, *form = name.split("-")
     work = split_sizes(sides[0], int(experts), splits == "skewed"), *sides[1:]
     options = shapes.RECIPES[recipe], contest.device
-    builders = on_both(lambda te: step(te, *work, *options, single=bool(single) and te is tek.pytorch))
+    builders = on_both(lambda te: step(te, *work, *options, single="single" in form and te is tek.pytorch))
+    if "captured" in form:  # the targets are for eager steps
+        label, eager = f"captured {label}", builders[OURS]
+        builders[OURS] = lambda: captured(eager())
     goal = " 32 fp8" if experts == "32" and recipe in _FP8 else ""
     contest.run(label + goal, builders | {TORCH: lambda: torch_step(*work, contest.device)}, rounds=5)
 

@@ -67,10 +67,12 @@ def on_host(splits: Tensor, rows: int) -> list[int]:
 
 
 def row_factors(name: str, given: Any, lead: Sequence[int], device: torch.device) -> Tensor:
-    """One number for each row of the input, perhaps as a column."""
+    """One number for each row of the input, perhaps as a column; or one for all, as in Megatron's shared expert."""
     given = plain(given, name)
     if given.dtype not in FLOAT_TYPES:
         raise TypeError(f"{name} has type {given.dtype}; accepted: {', '.join(map(str, FLOAT_TYPES))}")
+    if given.shape == (1,) and lead:
+        given = given.expand(*lead)
     if given.shape not in (tuple(lead), (*lead, 1)) or given.device != device:
         found = f"{tuple(given.shape)} on {given.device}"
         raise ValueError(f"{name} is {found}; accepted: {tuple(lead)} on {device}, one for each row of the input")

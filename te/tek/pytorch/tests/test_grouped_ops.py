@@ -76,6 +76,8 @@ def test_scaled_activations(device, op, model):
         y = function(x, scales)
         found.append([y, *torch.autograd.grad(y, (x, scales), randn(*y.shape, device=device, seed=1, dtype=y.dtype))])
     torch.testing.assert_close(*found)
+    one = scales.detach()[0, :1].requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), one) for y in (op(x, one), model(x) * one)))
     with pytest.raises(ValueError, match=r"scales is \(21,\) on .*; accepted: \(3, 7\)"):
         op(x, scales.flatten())
 

@@ -69,7 +69,9 @@ class ScaledActivation(WithExtras):
         return self._like(x) if x.is_meta else _apply(self._scaling(), x, scales)
 
     def op_onnx_forward(self, input_: Tensor, *extra: Tensor) -> Tensor:
-        return (super().op_onnx_forward(input_) * extra[0].reshape(*input_.shape[:-1], 1)).to(input_.dtype)
+        lead = input_.shape[:-1]
+        scales = row_factors("scales", extra[0], lead, input_.device).reshape(*lead, 1)
+        return (super().op_onnx_forward(input_) * scales).to(input_.dtype)
 
     def fuser_forward(self, basic_op_ctxs: list[Any], input_: Tensor, **rest: Any) -> Any:  # type: ignore[override]
         x, scales = self._operands(input_, rest["basic_op_extra_inputs"][0][0])
