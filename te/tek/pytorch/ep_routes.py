@@ -87,7 +87,7 @@ class Routes:
     def _refuse_overflow(self, needed: Tensor, room: int) -> None:
         """Every rank knows every other's needs, so they all fail, and none is left waiting."""
         advice = f"recv_capacity_per_rank has room for {room} rows; accepted: more, None, or drop_on_overflow=True"
-        if needed.is_cuda and "nccl" in torch.distributed.get_backend(self.group):
+        if needed.is_cuda and not comm.through_host(self.group):
             torch._assert_async(needed.max() <= room, f"a rank is sent too many tokens: {advice}")
         elif (most := int(needed.max())) > room:
             raise RuntimeError(f"rank {int(needed.argmax())} is sent {most} rows, but {advice}")

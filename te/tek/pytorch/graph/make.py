@@ -138,8 +138,8 @@ def _warm_up(recordings: Sequence[Recording], iterations: int, parameters: Seque
 def _check_collectives(sent: comm.Traffic) -> None:
     """Other backends go through the host. The capture would fail, and leave torch's generator unusable."""
     for call in sent.calls:
-        if "nccl" not in (backend := torch.distributed.get_backend(call.group)):
-            raise NotImplementedError(f"a module calls {call.kind} on a {backend} group; accepted in a graph: NCCL")
+        if comm.through_host(call.group):
+            raise NotImplementedError(f"a module calls {call.kind} on a gloo group; accepted in a graph: NCCL")
 
 
 def _install(graphed: Graphed, owner: Any) -> Any:

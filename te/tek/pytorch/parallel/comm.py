@@ -70,6 +70,11 @@ def rank(group: Group) -> int:
     return group.rank() if (group := group or dist.group.WORLD) else 0
 
 
+def through_host(group: Group) -> bool:
+    """Whether gloo takes a GPU's tensors. `get_backend` says "undefined" of a group whose backend torch chose."""
+    return "cuda:gloo" in dist.get_backend_config(group)
+
+
 class Pending:
     """A collective under way. Its input must not change until `wait`."""
 
@@ -80,7 +85,7 @@ class Pending:
         for traffic in _counters:
             traffic.calls.append(Sent(kind, int(sent), self.group))
         # gloo has only some collectives for a GPU's tensors.
-        staged = x.is_cuda and "nccl" not in dist.get_backend(self.group)
+        staged = x.is_cuda and through_host(self.group)
         self.source = x.cpu() if staged else x
         self.target = self.source if out is x else torch.empty_like(out, device="cpu") if staged else out
         #: What each rank sent to this one, where `wait` has to add them.
@@ -125,8 +130,8 @@ class Pending:
 
 
 def _bytes(x: Tensor) -> Tensor:
-    """Neither backend knows every type."""
-    return x.reshape(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+    """Of a contiguous tensor, whose lone element may have any stride. Neither backend knows every type."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
 
 
 def _newest(name: str, older: str) -> Any:
