@@ -9,10 +9,6 @@ from tek_kernels.plan import MAX_DIM, Array, Plan, check_inputs
 from tek_kernels.quantize.options import Output
 from tek_kernels.quantize.producer import Producer, output_state, plan_output
 
-#: Of a head's width and of its rotated channels, so that each half is whole 16-byte vectors. With scalar loads, the
-#: transposed kernel failed its check on an H100, although the interpreter runs it correctly.
-MULTIPLE = 16
-
 
 @dataclass(frozen=True)
 class Latent:
@@ -30,18 +26,18 @@ class Latent:
 
 def plan_rope(options: Latent, inputs: Mapping[str, Array], arch: int) -> Plan:
     x, cos = inputs["x"], inputs["cos"]
-    if x.dtype not in FLOAT_MAX or len(x.shape) != 4 or max(options.matrix(x.shape)) > MAX_DIM or x.shape[3] % MULTIPLE:
-        accepted = f"floats [positions, batch, heads, a multiple of {MULTIPLE}], with up to {MAX_DIM} heads in all"
+    if x.dtype not in FLOAT_MAX or len(x.shape) != 4 or max(options.matrix(x.shape)) > MAX_DIM or x.shape[3] % 2:
+        accepted = f"floats [positions, batch, heads, an even width], with up to {MAX_DIM} heads in all"
         raise ValueError(f"mla rope: x is {x.dtype}{list(x.shape)}; accepted: {accepted}")
     (positions, _, _, width), rotary = x.shape, cos.shape[-1] if cos.shape else 0
-    if cos.dtype not in FLOAT_MAX or cos.shape != (positions, rotary) or rotary % MULTIPLE or not 0 < rotary <= width:
-        accepted = f"floats [{positions}, a multiple of {MULTIPLE} up to {width}]"
+    if cos.dtype not in FLOAT_MAX or cos.shape != (positions, rotary) or rotary % 2 or not 0 < rotary <= width:
+        accepted = f"floats [{positions}, an even width up to {width}]"
         raise ValueError(f"mla rope: cos is {cos.dtype}{list(cos.shape)}; accepted: {accepted}")
     matrix, reads = Array(options.matrix(x.shape), x.dtype), {"x": x, "cos": cos, "sin": cos}
     check_inputs("mla rope", inputs, reads | output_state(options.output, matrix, inputs))
     rows, cols = matrix.shape
     sizes = {"rows": rows, "rows_per_position": max(rows // max(positions, 1), 1)}
     constants = {"COLS": cols, "WIDTH": width, "ROTARY": rotary, "TRANSPOSED": options.transposed}
-    constants["LANES"] = MULTIPLE // 2
+    constants["LANES"] = math.gcd(8, width // 2, rotary // 2)
     producer = Producer("tek_kernels.mla.kernel:mla_rope_kernel", "mla", matrix, tuple(reads), sizes, constants)
     return plan_output(producer, options.output, inputs, arch)

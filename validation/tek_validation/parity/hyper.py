@@ -165,7 +165,7 @@ def ragged_calls() -> Iterator[tuple[Op, Any, Arrays]]:
         for call in mixing_calls(tokens, 531, "bfloat16", True).values():
             yield from ((call.op, call.options, call.inputs(backward)) for backward in (False, True))
         for options in (Latent(False, MXFP8), Latent(True, Output())):
-            yield MLA_ROPE, options, draw(rope_arrays((tokens, 1, 3, 48), 16))
+            yield MLA_ROPE, options, draw(rope_arrays((tokens, 1, 3, 40), 12))
 
 
 def gated_calls() -> dict[str, tuple[Op, Any, dict[str, Array]]]:

@@ -30,7 +30,7 @@ CASES = {
 #: Tensor cores cut TF32 operands off after 10 bits. Sinkhorn's 40 steps each round about once.
 TF32, STEPS = 2.0**-10, 40
 #: [positions, batch, heads, width], and the rotated channels.
-ROPES = {"deepseek": ((35, 2, 2, 192), 64), "odd": ((7, 3, 5, 48), 16), "whole": ((9, 1, 3, 32), 32)}
+ROPES = {"deepseek": ((35, 2, 2, 192), 64), "odd": ((7, 3, 5, 22), 6), "whole": ((9, 1, 3, 32), 32)}
 
 
 def expect_call(evidence, target, call):

@@ -129,12 +129,6 @@ def test_under_torch_compile_and_with_no_tokens(device):
     assert not gradients(query(layer, x[:0], cos, sin), layer, x)[2].any()
 
 
-def test_the_rotated_channels_must_be_whole_vectors(device):
-    x, w, table = (randn(*shape, device=device) for shape in ((2, RANK), (PLAIN + 8, RANK), (2, 8)))
-    with pytest.raises(ValueError, match=r"accepted: floats \[positions, batch, heads, a multiple of 16\]"):
-        FusedMLAQUpProjRopeQuant.run(x, w, table, table, 2, 1)
-
-
 @pytest.mark.parametrize(
     "changed, message",
     [
