@@ -34,6 +34,8 @@ def move(rank, dtype, rows):
         same(rank, "all_to_all", comm.all_to_all(mine, None).wait(), torch.cat([x.chunk(n)[me] for x in parts]))
     assert sent.of("all_gather").bytes == whole * (n - 1) and sent.of("all_to_all").bytes == whole * (n - 1) // n
     assert sent.of("shift").bytes == whole * (n > 1)
+    lone = torch.full((1, 3), me, device=rank.device)[:, 0]  # contiguous, with a stride of 3
+    same(rank, "a lone element", comm.all_gather(lone, None).wait(), torch.arange(n, device=rank.device))
     uneven = comm.all_to_all(part(rank, me, dtype, me * n), None, [me] * n, list(range(n))).wait()
     want = [part(rank, index, dtype, index * n)[me * index : (me + 1) * index] for index in range(n)]
     same(rank, "uneven all_to_all", uneven, torch.cat(want))
@@ -83,6 +85,20 @@ def test_disagreement_names_the_ranks(ranks, earlier, what):
     told = f"(5, 3) on rank {last}" if what == "a layer" else f"rank {last} in another layer"
     for outcome in outcomes:
         assert outcome.error.startswith("RankError: Ranks disagree") and told in outcome.error, outcome
+
+
+def stray_in_turn(rank):
+    for rows in (4, 5):
+        agree(None, "one layer", rows=rows if rank.index == 0 else 4)
+        time.sleep(0.05 * rank.index)
+        agree(None, "the next layer", rows=rows if rank.index == 1 else 4)
+
+
+@pytest.mark.worlds(2)
+def test_ranks_that_ask_about_different_calls(ranks):
+    ranks.limit = 60
+    for outcome in ranks.attempt(stray_in_turn):
+        assert "in one layer, rows is 5 on rank 0 and 4 on rank 1" in outcome.error, outcome
 
 
 def recover(rank):

@@ -120,7 +120,8 @@ class Ledger:
                     f"Ranks {absent} did not reach {call[0]} within {self.limit:g} s ({LIMIT_VARIABLE}): "
                     "they have died, hang, or make other calls"
                 )
-            if waited > _ANSWER_SECONDS and not asked:
+            # A rank that has run ahead may ask about a later call, which this one cannot answer.
+            if waited > _ANSWER_SECONDS and (not asked or int(self._store.get(_ASKED)) > number):
                 asked = True
                 self._store.set(_ASKED, str(number))
             time.sleep(min(waited / 10, 0.05))
