@@ -19,6 +19,7 @@ from tek.pytorch.custom_recipes.casters import Calibrating, caster_of
 from tek.pytorch.delayed import Record
 from tek.pytorch.mixed import assemble
 from tek.pytorch.mode import MODES, Mode, mode_key
+from tek.pytorch.parallel.shared import shared
 from tek.pytorch.tensor import Quantizer
 from tek.pytorch.tensor.specs import quantizer_for
 from tek.pytorch.unquantized import IDENTITY
@@ -134,7 +135,9 @@ class LayerState:
         return self.answers.get(*_place(slot, gemm))
 
     def caster(self, mode: Mode, slot: str, device: torch.device, gemm: int = 0) -> Any:
-        caster = self._whole_caster(mode, slot, device, gemm)
+        caster, owner = self._whole_caster(mode, slot, device, gemm), self.owner and self.owner()
+        for held in getattr(owner, "_token_groups", ()) if slot in ("x", "grad") else ():
+            caster = shared(caster, 0, held.group)
         return self.divisions[gemm].caster(caster, slot) if self.divisions else caster
 
     def _whole_caster(self, mode: Mode, slot: str, device: torch.device, gemm: int) -> Any:

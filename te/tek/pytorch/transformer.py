@@ -163,11 +163,17 @@ class TransformerLayer(Block):
     def _drops(self) -> bool:
         return self.training and (self.hidden_dropout > 0 or self.drop_path is not None)
 
+    def _own_bounds(self, bounds: Tensor, tokens: int) -> Tensor:
+        """Where the packed sequences start among the tokens that context and sequence parallelism leave this rank."""
+        mlp, context = self.layernorm_mlp, getattr(self.self_attention.core_attention, "context", None)
+        rank, ranks = (mlp.tp_group.rank(), mlp.tp_size) if mlp._divided and mlp.sequence_parallel else (0, 1)
+        bounds = bounds if context is None else context.own_bounds(bounds, tokens * ranks)
+        return bounds - rank * tokens if rank else bounds
+
     def _join(self, branch: Tensor, residual: Tensor, bounds: Tensor | None, skippable: bool = True) -> Tensor:
         """The residual, plus what dropout and drop path leave of the branch. `bounds` are those of packed sequences."""
         if skippable and self.drop_path is not None:
-            if bounds is not None and (mlp := self.layernorm_mlp)._divided and mlp.sequence_parallel:
-                bounds = bounds - mlp.tp_group.rank() * len(branch)
+            bounds = None if bounds is None else self._own_bounds(bounds, len(branch))
             branch = self.drop_path(branch, self.attn_input_format, bounds)
         return dropout_add(branch, residual, self.hidden_dropout if self.training else 0.0)
 

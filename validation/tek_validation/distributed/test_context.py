@@ -13,7 +13,6 @@ import tek.pytorch as te  # noqa: E402
 from tek.common.recipe import Float8CurrentScaling  # noqa: E402
 from tek.pytorch.attention.context_parallel.context import context_of  # noqa: E402
 from tek.pytorch.parallel import comm  # noqa: E402
-from tek.pytorch.parallel.agreement import RankError  # noqa: E402
 from tek_kernels.spec import QuantSpec  # noqa: E402
 from tek_validation.parity import budgets  # noqa: E402
 from tek_validation.parity.catalogue import case  # noqa: E402
@@ -212,6 +211,21 @@ def test_long_sequences(ranks, scheme, name):
     ranks.run(attend, scheme, name, long=True)
 
 
+def lone_query(rank):
+    """Its one row would pass for a bias that all queries share."""
+    trial = Trial(Case(queries=(rank.size,), bias="1hqk"), rank.device)
+    whose, module = (rank.index, rank.size, "contiguous"), trial.module()
+    want = trial.dealt(trial.expected(), *whose)
+    module.set_context_parallel_group(rank.group, None, None, "a2a", BALANCING.NO_LOAD_BALANCE)
+    got = trial.step(module, trial.dealt(trial.tensors, *whose), "bfloat16")
+    expect_near(rank, {"out": got["out"]}, {"out": want["out"]}, math.sqrt(6) * budgets.elementwise("bfloat16"))
+
+
+@pytest.mark.worlds(2)
+def test_a_bias_with_one_query_on_each_rank(ranks):
+    ranks.run(lone_query)
+
+
 def count(rank, scheme):
     trial, n = Trial(Case(heads=(8, 4), sizes=(64, 32)), rank.device), rank.size
     module, own = trial.module(), trial.dealt(trial.tensors, rank.index, n, scheme)
@@ -273,14 +287,19 @@ def stray(rank, fact):
     trial = Trial(Case(queries=(64 if last and fact == "query_layer" else 48,) * 2), rank.device)
     module = trial.module(window_size=(5, 0) if last and fact == "window" else None)
     share(module, rank, "all_gather" if last and fact == "cp_comm_type" else "p2p")
-    with pytest.raises(RankError, match=f"Ranks disagree: .*{fact} is "):
-        trial.step(module, trial.dealt(trial.tensors, rank.index, rank.size, "p2p"), "bfloat16", last and fact == "fp8")
+    trial.step(module, trial.dealt(trial.tensors, rank.index, rank.size, "p2p"), "bfloat16", last and fact == "fp8")
+
+
+def expect_disagreement(outcomes, fact):
+    """The error must end the task: the group may be out of step, and the next check then gets new ranks."""
+    for outcome in outcomes:
+        assert outcome.error.startswith("RankError: Ranks disagree") and f"{fact} is " in outcome.error, outcome
 
 
 @pytest.mark.worlds(2)
-@pytest.mark.parametrize("fact", ["query_layer", "window", "cp_comm_type", "fp8"])
+@pytest.mark.parametrize("fact", ["query_layer", *(case(x, x, quick=False) for x in ("window", "cp_comm_type", "fp8"))])
 def test_ranks_that_disagree(ranks, fact):
-    ranks.run(stray, fact)
+    expect_disagreement(ranks.attempt(stray, fact), fact)
 
 
 def refuse(rank):

@@ -1,5 +1,8 @@
 """Whole layers under context parallelism, alone and with tensor parallelism, against one process."""
 
+import copy
+import itertools
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -7,8 +10,16 @@ torch = pytest.importorskip("torch")
 import tek.pytorch as te  # noqa: E402
 from tek.common import recipe as recipes  # noqa: E402
 from tek.pytorch.parallel import comm  # noqa: E402
+from tek.pytorch.parallel.agreement import Ledger  # noqa: E402
 from tek_kernels.spec import QuantSpec  # noqa: E402
-from tek_validation.distributed.test_context import SCHEMES, expect_near, held, share, totals  # noqa: E402
+from tek_validation.distributed.test_context import (  # noqa: E402
+    SCHEMES,
+    expect_disagreement,
+    expect_near,
+    held,
+    share,
+    totals,
+)
 from tek_validation.parity import budgets  # noqa: E402
 from tek_validation.parity.catalogue import case  # noqa: E402
 from tek_validation.parity.compare import relative_error  # noqa: E402
@@ -128,3 +139,98 @@ def test_rope_after_a_norm(ranks):
 @pytest.mark.parametrize("scheme, layout", [("p2p", "sbhd"), ("all_gather", "thd"), ("a2a", "sbhd")])
 def test_with_tensor_parallelism(ranks, scheme, layout, recipe):
     ranks.run(divided, scheme, layout, recipe, tp=2)
+
+
+def scaled(rank, scheme, recipe, tp):
+    """With no attention in between, a scale that is not the whole tensor's shows as an error of several percent."""
+    mesh, rows = rank.mesh(cp=rank.size // tp, tp=tp), 128
+    contexts, tensors = mesh.get_group("cp"), mesh.get_group("tp")
+    parallel = {"set_parallel_mode": True, "sequence_parallel": True, "tp_group": tensors} if tp > 1 else {}
+    alone = Model(rank.device, "sbhd", torch.float32)
+    layer = Model(rank.device, "sbhd", torch.float32, alone, **parallel).layer
+    options = {"disable_stochastic_rounding": True} if "NVFP4" in recipe else {}
+    data = torch.randn(2, rank.size * rows, HIDDEN, generator=torch.Generator().manual_seed(1)).to(rank.device)
+
+    def step(mlp, own):
+        mlp.zero_grad()
+        with without_tf32():
+            with te.autocast(recipe=getattr(recipes, recipe)(**options)):
+                y, _ = mlp(x := data[0, own].clone().requires_grad_())
+            y.backward(data[1, own])
+        return {"y": y.detach(), "dx": x.grad, "fc1": mlp.fc1_weight.grad, "fc2": mlp.fc2_weight.grad}
+
+    own = slice(rank.index * rows, (rank.index + 1) * rows)
+    step(layer.layernorm_mlp, own)  # so that there are quantizers to replace
+    share(layer, rank, scheme, contexts)
+    want = step(alone.layer.layernorm_mlp, slice(None))
+    with comm.counting() as sent:
+        got = step(copy.deepcopy(layer).layernorm_mlp, own)
+    for name in ("fc1", "fc2"):
+        got[name], want[name] = comm.all_reduce(got[name], contexts).wait(), shard(want[name], got[name], tensors)
+    expect_near(rank, got, want | {"y": want["y"][own], "dx": want["dx"][own]}, budgets.elementwise("bfloat16"))
+    if scheme != "a2a+p2p":
+        amaxes, n = {"Float8CurrentScaling": 4, "NVFP4BlockScaling": 8}.get(recipe, 0), contexts.size()
+        assert sent.of(group=contexts).bytes == 2 * 4 * amaxes * (n - 1) // n, sent.calls
+
+
+@pytest.mark.parametrize("recipe", [RECIPES[1], *(case(name, name, quick=False) for name in RECIPES[2:])])
+@pytest.mark.worlds(4)
+@pytest.mark.parametrize("scheme, tp", [("p2p", 1), ("a2a+p2p", 1), ("p2p", 2)])
+def test_scales_are_those_of_one_process(ranks, scheme, tp, recipe):
+    ranks.run(scaled, scheme, recipe, tp)
+
+
+def skipped(rank, scheme):
+    """Ranks with one seed drop the same sequences."""
+    alone, model = (Model(rank.device, "thd", torch.float32, drop_path_rate=0.5) for _ in range(2))
+    share(model.layer, rank, scheme)
+    tokens = held(model.rooms, rank.index, rank.size, scheme)
+    for seed in range(3):
+        outputs = []
+        for one, own in ((model, tokens), (alone, slice(None))):
+            torch.manual_seed(seed)
+            with torch.no_grad(), without_tf32():
+                outputs.append(one.layer(one.x[own], **one.arguments))
+        expect_near(rank, {"y": outputs[0]}, {"y": outputs[1][tokens]}, EXACT)
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.parametrize("scheme", ["p2p", "contiguous"])
+def test_drop_path(ranks, scheme):
+    ranks.run(skipped, scheme)
+
+
+def stray(rank):
+    share((model := Model(rank.device, "sbhd", torch.bfloat16)).layer, rank, "p2p")
+    model.step(RECIPES[1] * rank.index, held(model.rooms, rank.index, rank.size, "p2p"))
+
+
+@pytest.mark.worlds(2)
+def test_ranks_with_different_recipes(ranks):
+    expect_disagreement(ranks.attempt(stray), "recipe")
+
+
+def questions(rank):
+    """How often ranks use the store in each step, when the number of sequences varies and layers are recomputed."""
+    options = {"qkv_format": "thd", "attn_mask_type": "padding_causal", "cp_group": rank.group}
+    layers = [te.DotProductAttention(2, 16, layer_number=number, **options) for number in (1, 2, 3)]
+    x, ask, counts = torch.zeros(12, 2, 16, device=rank.device, requires_grad=True), Ledger._ask, []
+
+    def counted(*arguments):
+        counts[-1] += 1
+        return ask(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Ledger, "_ask", counted)
+        for lengths in ([24], [8, 16], [8, 8, 8], [8, 8, 8]):
+            counts.append(0)
+            starts = totals(lengths, rank.device)
+            for layer, training in itertools.product(layers, (False, True)):
+                with torch.set_grad_enabled(training):
+                    layer(x, x, x, cu_seqlens_q=starts, cu_seqlens_kv=starts)
+    return counts[1:]
+
+
+@pytest.mark.worlds(2)
+def test_only_the_first_layer_compares_new_sizes(ranks):
+    assert ranks.run(questions) == [[1, 1, 0]] * 2

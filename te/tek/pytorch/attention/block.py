@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from tek.pytorch.attention.context_parallel.context import context_of
 from tek.pytorch.attention.dot_product_attention import DotProductAttention
 from tek.pytorch.constants import CPLoadBalancingStrategy
 from tek.pytorch.handle import Compilable
 from tek.pytorch.module.base import unobserved
 from tek.pytorch.module.weighted import WeightedModule
+from tek.pytorch.parallel.tensor import SharedByCopies
 from tek.pytorch.traced import exporting
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -51,8 +53,13 @@ class Block(Compilable):
         cp_comm_type: str = "p2p",
         load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
     ) -> None:
+        context = context_of(cp_group, cp_comm_type, load_balancing_strategy)
+        groups = [group for group in context.groups if group.size() > 1]
         for module in self.modules():
             if isinstance(module, DotProductAttention):
                 module.set_context_parallel_group(
                     cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy
                 )
+            elif isinstance(module, WeightedModule) and [held.group for held in module._token_groups] != groups:
+                module._token_groups = tuple(map(SharedByCopies, groups))
+                module._state.forget()

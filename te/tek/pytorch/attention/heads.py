@@ -21,6 +21,10 @@ class HeadsModule(TransformerEngineBaseModule):
         super().__init__(name)
         self._shared_groups: dict[str, Any] = {}  # ahead of the groups themselves, where `deepcopy` meets it first
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Modules pickled by an earlier tek lack this."""
+        super().__setstate__({"_shared_groups": {}, **state})
+
     def _divide(self, tp_group: Any, tp_size: Any, **heads: int) -> int:
         """Among how many ranks each of these numbers of heads is divided. A group has the last word."""
         self.tp_size = ranks = ranks_of(tp_group, tp_size)

@@ -244,7 +244,8 @@ class MultiheadAttention(Block):
         q_freqs, k_freqs, q_bounds, k_bounds, starts = self._rotation(x, rotary_pos_emb, options)
         q_norm, k_norm = self.q_norm, self.k_norm
         norm_first = q_norm is not None and self.qk_norm_before_rope
-        context = getattr(self.core_attention, "context", None)
+        if (context := getattr(self.core_attention, "context", None)) is not None:
+            context.agree_on_recipe(self.layer_number)
         rotated = self.attention_type == "self" and not norm_first and (context is None or context.balanced)
         if self.attention_type == "self":
             tables = (q_freqs, k_freqs, q_bounds, starts) if rotated else (None,) * 4

@@ -43,6 +43,8 @@ class WeightedModule(TransformerEngineBaseModule):
     #: Each GEMM's "column" or "row" and what it overlaps; empty unless the weights are divided among ranks.
     _divided: tuple[tuple[str, Overlap], ...] = ()
     sequence_parallel = False
+    #: The context-parallel groups that divide the tokens, and so share the amaxes of inputs and gradients.
+    _token_groups: tuple[tensor.SharedByCopies, ...] = ()
     _awaits_weights = False  # that `_model_init` has yet to quantize
 
     def __init__(
@@ -147,6 +149,7 @@ class WeightedModule(TransformerEngineBaseModule):
             exact = buffers or isinstance(state_dict.get(prefix + name), QuantizedTensor)
             if exact and isinstance(weight, QuantizedTensor) and weight._quantizer:
                 mark_trained(weight)  # a run may be resuming, and must go on bit for bit
+        self._mark_parallel()  # `assign` makes new parameters
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:

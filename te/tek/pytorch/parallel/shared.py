@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.casting import Caster, draw_seed
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.device import dense, dtype_name
 from tek.pytorch.mixed import Split, Unfused
 from tek.pytorch.parallel import comm
@@ -38,21 +39,28 @@ def share_amaxes(amaxes: list[Tensor], row_scaled: bool, axis: int, group: comm.
 class Shared(Caster):
     """A caster that measures its tensor, for a matrix that is divided equally along `axis` among a group.
 
-    Ranks exchange their amaxes between measuring and casting, so a producer writes its matrix down first.
+    Ranks exchange their amaxes between measuring and casting, so a producer writes its matrix down first. What
+    the group holds may itself be a shard: then `whole` is a `Shared` too.
     """
 
     def __init__(self, whole: Caster, axis: int, group: comm.Group) -> None:
         vars(self).update(vars(whole))
-        self.whole, self._axis, self._group = whole, axis, group
+        self.whole = whole
+        self._cuts: tuple[tuple[int, comm.Group], ...] = (*getattr(whole, "_cuts", ()), (axis, group))
 
     def cast(self, x: Tensor, rows: int, cols: int, row: bool, col: bool, dbias: torch.dtype | None) -> list[Tensor]:
         options, x = Quantize(self.spec, row, col, dtype_name(dbias) if dbias else ""), dense(x)
         measure, cast = _programs(options, Array((rows, cols), dtype_name(x.dtype)), x.device)
-        amaxes = share_amaxes(measure(x), self.spec.row_scaled, self._axis, self._group)
+        recorder.refuse()
+        amaxes, place = measure(x), [0, 0]
+        for axis, group in self._cuts:
+            amaxes = share_amaxes(amaxes, self.spec.row_scaled, axis, group)
+            place[axis] = place[axis] * comm.size(group) + comm.rank(group)
         if not self._stochastic:
             return cast(x, *amaxes)
         origin = torch.zeros(2, dtype=torch.int32, device=x.device)
-        origin[self._axis].fill_(comm.rank(self._group) * round_up((rows, cols)[self._axis], 16))
+        for axis in {axis for axis, _ in self._cuts}:
+            origin[axis].fill_(place[axis] * round_up((rows, cols)[axis], 16))
         return cast(x, *amaxes, draw_seed(x.device), origin)
 
     produce = Unfused.produce  # type: ignore[assignment]
@@ -62,4 +70,4 @@ def shared(caster: Any, axis: int, group: comm.Group) -> Any:
     """The caster of a shard. Block scales are local, and delayed ones are reduced for all layers at once."""
     if type(caster) is Split:
         return Split(shared(caster.row, axis, group), shared(caster.col, axis, group), caster.chained)
-    return Shared(caster, axis, group) if type(caster) is Caster and caster.spec.measured else caster
+    return Shared(caster, axis, group) if type(caster) in (Caster, Shared) and caster.spec.measured else caster

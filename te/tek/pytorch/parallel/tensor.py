@@ -20,10 +20,10 @@ from tek.pytorch.parallel.shared import shared
 
 #: Smaller groups take the path of one GPU. Checks lower it, to run the collectives under NCCL on one card.
 FEWEST_RANKS = 2
-#: The axis along which each operand is divided: without sequence parallelism, and with it.
+#: The axis along which each tensor is divided: without sequence parallelism, and with it.
 _AXES = {
-    "column": {"x": (None, 0), "weight": (0, 0), "grad": (1, 1)},
-    "row": {"x": (1, 1), "weight": (1, 1), "grad": (None, 0)},
+    "column": {"x": (None, 0), "weight": (0, 0), "grad": (1, 1), "output": (1, 1), "grad_input": (None, 0)},
+    "row": {"x": (1, 1), "weight": (1, 1), "grad": (None, 0), "output": (None, 0), "grad_input": (1, 1)},
 }
 _numbers: "weakref.WeakKeyDictionary[Any, itertools.count[int]]" = weakref.WeakKeyDictionary()
 
@@ -68,10 +68,10 @@ class SharedByCopies:
     """Has `deepcopy` share a process group, which cannot be copied, if it meets this first."""
 
     def __init__(self, group: Any) -> None:
-        self._group = group
+        self.group = group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedByCopies":
-        memo[id(self._group)] = self._group
+        memo[id(self.group)] = self.group
         return self
 
 
@@ -83,7 +83,7 @@ class Division:
         self._name = ""
 
     def caster(self, caster: Any, slot: str) -> Any:
-        axis = _AXES[self.mode].get(slot, (None, None))[self.sequence]
+        axis = _AXES[self.mode][slot][self.sequence]
         return caster if axis is None else shared(caster, axis, self.group)
 
     def layer(self, layer: Layer, whole: bool = False) -> Layer:

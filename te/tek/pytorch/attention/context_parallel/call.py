@@ -16,7 +16,6 @@ from tek.pytorch.attention.problem import NAMES, OFFSETS, Inputs, Operands, desc
 from tek.pytorch.attention.settings import Settings
 from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.parallel import comm
-from tek.pytorch.parallel.agreement import agree
 
 _SIDES = "q", "kv"
 _OVER_SCORES = "bias", "mask"
@@ -31,9 +30,9 @@ class ShardedCall(Call):
 
     aligned = True  # see `Planner`
 
-    def __init__(self, settings: Settings, layers: Any, heads: Any, context: Context, title: str) -> None:
+    def __init__(self, settings: Settings, layers: Any, heads: Any, context: Context, place: tuple[str, int]) -> None:
         super().__init__(settings, layers, heads)
-        self.context, self.title = context, title
+        self.context, (self.attention_type, self.layer_number) = context, place
         if context.heads is not None and heads[0] % (ranks := context.heads.size()):
             raise ValueError(f"query_layer has {heads[0]} heads; accepted with a2a: a multiple of its {ranks} ranks")
         for name, tokens in zip(NAMES, self.operands.tokens, strict=False):
@@ -83,16 +82,16 @@ class ShardedCall(Call):
         return exchange.Order(order, dealing.inverse(order))
 
     def _agree(self) -> None:
-        operands, context = self.operands, self.context
-        facts: dict[str, Any] = dict(zip(NAMES, map(tuple, operands.shapes), strict=True)) | vars(self.settings.options)
+        """A fact that changes costs round trips. Sizes change for all layers at once, so only the first one asks."""
+        context, training = self.context, torch.is_grad_enabled()
         tensors = dict(zip(NAMES, (self.q, self.k, self.v), strict=True)) | self.inputs
-        facts |= {"dtype": operands.dtype, "cp_comm_type": context.scheme, "load balancing": context.balanced}
-        facts["the other inputs"] = tuple((name, tuple(x.shape)) for name, x in self.inputs.items())
-        facts["what needs a gradient"] = tuple(
-            n for n, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()
-        )
-        for group in context.groups:
-            agree(group, self.title, **facts)
+        facts = {"dtype": self.q.dtype, "cp_comm_type": context.scheme, "load balancing": context.balanced}
+        facts["the inputs"] = tuple(tensors)
+        facts["what needs a gradient"] = tuple(name for name, x in tensors.items() if x.requires_grad and training)
+        kind = f"{self.attention_type} attention"
+        title = f"the {kind} of layer {self.layer_number}" + " under no_grad" * (not training)
+        context.agree(title, **facts, **vars(self.settings.options))
+        context.agree(f"{kind} of {', '.join(tensors)}", **{name: tuple(x.shape) for name, x in tensors.items()})
 
     def run(self, deterministic: bool, bf16_backward: bool, names: tuple[str, ...]) -> tuple[Tensor, Tensor | None]:
         if self.q.is_meta:
@@ -131,7 +130,7 @@ class ShardedCall(Call):
         self.q, self.k, self.v = exchange.to_heads(group, (order, keys, keys), self.q, self.k, self.v)
         for name, x in self.inputs.items():
             axis = -3 if name in _OVER_SCORES else -1
-            if name in _OVER_SCORES and x.shape[2] > 1:
+            if name in _OVER_SCORES and x.shape[2] == self.tokens["q"]:
                 by_token = x.expand(-1, max(x.shape[1], ranks), -1, -1).permute(2, 0, 1, 3)
                 self.inputs[name] = exchange.to_heads(group, (order,), by_token)[0].permute(1, 2, 0, 3)
             elif name in (*_OVER_SCORES, "sink", "slopes") and x.dim() and x.shape[axis] == heads:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -9,7 +10,9 @@ from tek.pytorch.attention.context_parallel.dealing import Whole
 from tek.pytorch.attention.inputs import running_totals
 from tek.pytorch.attention.rope import apply_rotary_pos_emb
 from tek.pytorch.constants import CPLoadBalancingStrategy
+from tek.pytorch.mode import MODES, local
 from tek.pytorch.module import checks
+from tek.pytorch.parallel.agreement import agree
 
 SCHEMES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
@@ -40,6 +43,20 @@ class Context(NamedTuple):
     def check_tokens(self, name: str, tokens: int) -> None:
         if self.balanced and tokens % 2:
             raise ValueError(f"{name} has {tokens} tokens; accepted with load balancing: two chunks of one size")
+
+    def agree(self, what: str, /, **facts: Any) -> None:
+        for group in self.groups:
+            agree(group, what, **facts)
+
+    def agree_on_recipe(self, layer_number: int) -> None:
+        """Ahead of a layer's projections, which send amaxes under some recipes and not under others."""
+        if not torch.compiler.is_dynamo_compiling():
+            recipe = MODES[key].label if (key := local.autocast.key) else "none"
+            self.agree(f"context-parallel layer {layer_number}", recipe=recipe)
+
+    def own_bounds(self, bounds: Tensor, tokens: int) -> Tensor:
+        """Where the packed sequences start among a rank's tokens, given where they do in the whole."""
+        return bounds // self.size if self.balanced else bounds - self.rank * tokens
 
     def rotate(self, x: Tensor, freqs: Tensor, layout: str, interleaved: bool, bounds: Any) -> Tensor:
         """RoPE of this rank's tokens. `freqs` and thd's `bounds` are those of the whole sequences."""

@@ -271,8 +271,7 @@ class DotProductAttention(HeadsModule):
         if self.context is None:
             call = Call(settings, layers, heads)
         else:
-            title = f"the {self.attention_type} attention of layer {self.layer_number}"
-            call = ShardedCall(settings, layers, heads, self.context, title)
+            call = ShardedCall(settings, layers, heads, self.context, (self.attention_type, self.layer_number))
         offsets = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         call.add_mask(attention_mask, offsets, max_seqlen_q, max_seqlen_kv, inference_params)
         if core_attention_bias_type != "no_bias" or core_attention_bias is not None or alibi_slopes is not None:
