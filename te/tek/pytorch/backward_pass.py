@@ -1,7 +1,9 @@
 """The backward pass that is running. One that another starts, as a reentrant checkpoint does, is part of that one."""
 
+import atexit
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +34,16 @@ class _Local(threading.local):
 _local, _lock = _Local(), threading.Lock()
 # Autograd's callback holds the only strong reference, so a backward pass that fails leaves nothing behind.
 _passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """A GPU's autograd thread may drop its callback after `backward` has returned. That needs the interpreter, and
+    aborts the process if the interpreter has begun to shut down.
+    """
+    deadline = time.monotonic() + 1
+    while _passes and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def running() -> bool:
