@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tek.pytorch.experts.layer import GroupedLayer, Scaling, operand
+from tek.pytorch.experts.layer import GroupedLayer, Scaling, operand, unshared
 from tek.pytorch.experts.rows import resized
 from tek.pytorch.linear_function import fast_apply, first_order
 
@@ -21,6 +21,10 @@ class Call(NamedTuple):
     parameters: Sequence[Tensor]
     lengthens: bool  # whether the layer has more rows than its input: see `rows`
 
+    def cast(self, x: Tensor, later: Tensor | None = None) -> list[Tensor]:
+        """`later` is the buffer of a layer that follows."""
+        return self.layer.cast(unshared(x, self.out, self.layer.dgrad_out, later), self.splits)
+
     def forward(self, copies: list[Tensor]) -> tuple[Tensor, list[Any]]:
         return self.layer.forward(copies, self.parameters, self.splits, self.scales, self.out)
 
@@ -33,7 +37,7 @@ def _result(y: Tensor, call: Call) -> Tensor:
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, x: Tensor, *_: Tensor | None) -> Tensor:
-        y, saved = call.forward(call.layer.cast(x, call.splits))
+        y, saved = call.forward(call.cast(x))
         ctx.save_for_backward(*saved)
         ctx.layer, ctx.count = call.layer, len(call.parameters)
         return _result(y, call)
@@ -50,7 +54,7 @@ class _GroupedMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, first: Call, how: Scaling, second: Call, x: Tensor, probs: Any, *_: Tensor | None) -> Tensor:
-        hidden, front = first.forward(first.layer.cast(x, first.splits))
+        hidden, front = first.forward(first.cast(x, second.out))
         y, back = second.forward(second.layer.activate(how, hidden, second.splits, probs, True, not how.recompute))
         if how.recompute:
             back[3] = None
@@ -68,7 +72,8 @@ class _GroupedMLP(torch.autograd.Function):
         del saved
         if how.recompute:
             (back[3],) = second.activate(how, hidden, back[0], probs, False, True)
-        activated, dscales, last = second.backward(operand(grad, "the gradient"), back, second_count)
+        grad = unshared(operand(grad, "the gradient"), first.dgrad_out)
+        activated, dscales, last = second.backward(grad, back, second_count)
         del back
         if activated is None:
             return None, None, None, None, None, dscales, *[None] * first_count, *last

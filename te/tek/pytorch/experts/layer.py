@@ -30,6 +30,16 @@ def operand(x: Any, name: str) -> Tensor:
     return x if isinstance(x, GroupedTensor) else plain(x, name)
 
 
+def unshared(x: Tensor, *buffers: Tensor | None) -> Tensor:
+    """x, or a copy if a caller's buffer lies over it: that may be written before the last GEMM has read x."""
+    for buffer in buffers:
+        if buffer is not None and torch._C._is_alias_of(x, buffer):
+            apart = x.is_contiguous() and not -buffer.nbytes < buffer.data_ptr() - x.data_ptr() < x.nbytes
+            if not apart:
+                return x.clone()
+    return x
+
+
 def values(stack: Stack, dtype: torch.dtype) -> Stack:
     """Weights as plain tensors of one type."""
     if not isinstance(stack, list):
@@ -57,18 +67,13 @@ class GroupedLayer:
     scales_dtype: torch.dtype | None
     sink: Any
     dgrad_out: Tensor | None
-    #: Makes the weights' column copy in the backward pass, so that none is kept until then.
+    #: Whether the weights' column copy waits for the backward pass, as it should where a second copy is a large cost.
+    defers: bool = False
     late_caster: Any = None
 
     @property
     def trains(self) -> bool:
         return bool(self.x_dtype or self.weight_dtype or self.bias_dtype or self.scales_dtype)
-
-    def defer_weight_columns(self) -> None:
-        """For weights that are frozen or stored quantized, beside which a second copy would be a large cost."""
-        caster: Any = getattr(self.q.weight, "_fresh", self.q.weight)
-        if caster is not PLAIN and not self.q.backward_override:
-            self.late_caster = caster.as_now()
 
     def _keeps(self) -> tuple[bool, bool]:
         """Whether x needs a column copy, and whether it is kept unquantized instead."""
@@ -100,9 +105,12 @@ class GroupedLayer:
         if q.weight is PLAIN:
             weights = values(weights, self.dtype) if p.quantized or p.dtype is not self.dtype else weights
             return weights, weights
-        as_given = self.late_caster is not None or q.backward_override == "high_precision"
+        late = self.defers and not q.backward_override
+        as_given = late or q.backward_override == "high_precision"
         col = self.x_dtype is not None and not (as_given or q.backward_override)
         copies = q.weight.cast(weights, p.n, p.k, True, col, None)  # type: ignore[arg-type]
+        if late:  # after the cast, which gives a recomputed pass the scales of the first
+            self.late_caster = getattr(q.weight, "_fresh", q.weight).as_now()  # type: ignore[union-attr]
         return copies[0], weights if as_given else copies[-1]
 
     def forward(
@@ -180,6 +188,6 @@ class GroupedLayer:
 
     def backward(self, grad: Tensor, saved: Sequence[Any], count: int) -> tuple[Any, Any, Sequence[Any]]:
         """The gradients of x, of the scales, and of the `count` parameters."""
-        grads = self.cast_grad(grad := operand(grad, "the gradient"), saved)
+        grads = self.cast_grad(grad := unshared(operand(grad, "the gradient"), self.dgrad_out), saved)
         dx = self.input_gradient(grads, saved)
         return dx, self.scales_gradient(grad, saved), self.parameter_gradients(grads, saved, count)

@@ -243,11 +243,8 @@ class GroupedModule(WeightedModule):
             layer: GroupedLayer = (apart := LayersApart(quantizers.UNQUANTIZED, *facts, sink, buffers[1]))
             apart.divide(each, tensors, splits)
         else:
-            layer = GroupedLayer(q, *facts, sink, buffers[1])
-            if x_dtype and (
-                not weight_dtype or ((p.quantized or data.MANAGED in vars(self)) and is_first_microbatch is None)
-            ):
-                layer.defer_weight_columns()
+            lean = not weight_dtype or (is_first_microbatch is None and (p.quantized or data.MANAGED in vars(self)))
+            layer = GroupedLayer(q, *facts, sink, buffers[1], lean and x_dtype is not None)
         return Call(layer, splits, buffers[0], scales, tensors, rows > 0)
 
     def _each(self, inp: Tensor, is_first_microbatch: bool | None, needed: bool) -> list[Any]:

@@ -136,6 +136,13 @@ def test_the_callers_buffers(device):
     assert got["x"].data_ptr() != dgrad.data_ptr()  # or a second pass would overwrite what it adds to
 
 
+@pytest.mark.parametrize("buffer, over", [("out", 0), ("dgrad_out", 0), ("dgrad_out", 1)])
+def test_a_buffer_may_be_the_input_or_the_gradient(device, buffer, over):
+    layer, given = make(device), batch(device)
+    got = results(layer, lambda x: layer(x, SIZES, **{buffer: given[over]}), *given)
+    assert_same(got, step(layer, None, device))
+
+
 @FORMS
 @pytest.mark.parametrize("delay", [False, True])
 @pytest.mark.parametrize("name", [None, "current"])
@@ -314,9 +321,10 @@ def test_calibration(device):
     torch.testing.assert_close(layer.fp8_meta["scaling_fwd"].scale[[0, 1, 6]], 448 / amaxes)
 
 
+@pytest.mark.parametrize("trains", [True, False])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recompute(device, reentrant):
-    plain, layer = make(device), make(device)
+def test_recompute(device, reentrant, trains):
+    plain, layer = (make(device).requires_grad_(trains) for _ in range(2))
     for index in range(2):
         got = step(layer, delayed(), device, index, call=lambda *a: te.checkpoint(layer, *a, use_reentrant=reentrant))
         assert_same(got, step(plain, delayed(), device, index))
@@ -462,6 +470,21 @@ def test_a_weight_that_changes_after_a_call_is_checked_again(device):
     layer.weight1.data = layer.weight1.data[:8]
     with pytest.raises(ValueError, match=r"weight1 is \(8, 64\)"):
         layer(x, SIZES)
+
+
+@pytest.mark.parametrize("name", [None, "current"])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_parameters_and_main_grads_may_move_between_calls(device, name, offset):
+    layer, fresh = (make(device, fuse_wgrad_accumulation=True) for _ in range(2))
+    recipe, old, found = name and RECIPES[name](), [], []
+    for one, factor in ((layer, 1), (layer, 2), (fresh, 2)):
+        for x in one.parameters():
+            old.append(x.data)  # so that the next has another address
+            x.data = x.new_empty(offset + x.numel())[offset:].view_as(x).copy_(x.data * factor)
+            x.main_grad = torch.zeros_like(x, dtype=torch.float32)
+            old.append(x.main_grad)
+        found.append(step(one, recipe, device) | {"main": one.weight2.main_grad})
+    assert_same(found[1], found[2])
 
 
 def test_tensor_parallel_sizes_only_divide_the_weights(device):

@@ -114,13 +114,14 @@ def test_frozen_layers(device, frozen):
         model[index].requires_grad_(False)
     got = step(model, current(), device)
     assert_same(got, {key: want[key] for key in got})
-    splits, probs = (
-        torch.tensor(SIZES, device=device),
-        randn(ROWS, device=device, seed=7, dtype=torch.float32).sigmoid(),
-    )
-    x, grad = batch(device)
-    inside(current(), model)(x, splits, probs.requires_grad_(), splits, probs).backward(grad)
-    torch.testing.assert_close(probs.grad, want["probs"])  # a kernel that quantizes nothing adds in another order
+
+    def without_the_inputs_gradient(call):
+        return step(model, current(), device, call=lambda x, *extra: call(x.detach(), *extra))["probs"]
+
+    # If the first layer then needs no gradient, nothing quantizes the activation's. The kernel is that of the op by
+    # itself, whose tiles are wider and so add up each row in another order.
+    expected = without_the_inputs_gradient(one_by_one(model)) if 0 in frozen else want["probs"]
+    assert_same(without_the_inputs_gradient(model), expected)
 
 
 def test_quantizers_of_the_users_run_the_ops_apart(device):
@@ -156,6 +157,14 @@ def test_the_callers_buffers(device):
     got = step(model, current(), device, op_kwargs={0: {GRAD_INPUT_BUFFER_KEY: dgrad}, -1: {OUTPUT_BUFFER_KEY: out}})
     assert_same(got, step(model, current(), device))
     assert got["y"].data_ptr() == out.data_ptr() and torch.equal(dgrad, got["x"])
+    x, grad = batch(device)
+    over_the_input = {0: {GRAD_INPUT_BUFFER_KEY: x}, -1: {OUTPUT_BUFFER_KEY: x}}
+    model.zero_grad()
+    model(x.detach().requires_grad_(), SIZES, ones := x.new_ones(1), SIZES, ones, op_kwargs=over_the_input).backward(
+        grad
+    )
+    got = model[0].weight0.grad
+    assert_same(got, results(model, lambda x: model(x, SIZES, ones, SIZES, ones), *batch(device))["0.weight0"])
     with pytest.raises(TypeError, match=r"GroupedLinear was given \['out'\]; accepted: grad_input, output"):
         step(model, None, device, op_kwargs={0: {"out": out}})
 

@@ -150,7 +150,7 @@ class GroupedLinear(WithExtras, WithParameters, GroupedModule):
         (x, operands, dtype), wanted = self._input(input_), basic_op_ctxs[0].requires_grad
         with torch.set_grad_enabled(wanted):
             call = self._prepared(x, operands, (dtype, x.dtype), basic_op_extra_inputs[0], basic_op_kwargs[0], 0)
-        y, saved = call.forward(call.layer.cast(x, call.splits))
+        y, saved = call.forward(call.cast(x))
         basic_op_ctxs[0].layer = call.layer
         self.fuser_forward_save_ctx(
             basic_op_ctxs,
