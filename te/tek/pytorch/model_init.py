@@ -65,7 +65,8 @@ class ModelInit(NamedTuple):
             weight.quantize_(drawn)
         if self.preserve:
             kept = _InitialValue(drawn.to("cpu", copy=data.is_divided(weight)))
-            vars(weight).update(get_high_precision_init_val=kept.get, clear_high_precision_init_val=kept.clear)
+            for holder in (weight, data.local(weight)):
+                vars(holder).update(get_high_precision_init_val=kept.get, clear_high_precision_init_val=kept.clear)
 
 
 class _InitialValue:

@@ -1,6 +1,7 @@
 """DDP and FSDP2 give what one process gives, send what docs/data-parallel.md says, and free what they gathered."""
 
 import functools
+import io
 
 import pytest
 
@@ -229,6 +230,28 @@ def test_shards_that_would_cut_a_block(ranks, rows, name):
     ranks.run(unaligned, rows, name)
 
 
+@pytest.mark.worlds(2)
+def test_fewer_rows_than_ranks(ranks):
+    """As a reward model's head has."""
+    ranks.run(unaligned, 1, "current")
+
+
+def initial_values(rank):
+    with te.quantized_model_init(recipe=recipe_named("current"), preserve_high_precision_init_val=True):
+        model = shard(replicas.linear(rank, 64, "meta")(), rank.mesh(dp=rank.size))
+    model.reset_parameters()
+    drawn = sharding.share(replicas.linear(rank, 64)().weight.detach().cpu(), 0, rank.group)
+    assert torch.equal(local(model.weight).get_high_precision_init_val(), drawn)
+    model.weight.clear_high_precision_init_val()
+    assert local(model.weight).get_high_precision_init_val() is None
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.full
+def test_a_shard_keeps_its_initial_values(ranks):
+    ranks.run(initial_values)
+
+
 def scaled_moments(rank):
     """Each shard has a scale of its own, so the moments differ from one process's by FP8's rounding."""
     recipe, options = recipe_named("current"), {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.float16}
@@ -326,29 +349,33 @@ def test_mixed_precision_policy(ranks):
 
 
 def with_tensor_parallel(rank, name, mode, quantized):
-    """With weights stored quantized, one process is one tensor-parallel group."""
     recipe, mesh, dtype = recipe_named(name), rank.mesh(dp=2, tp=2), sharding.dtype_on(rank.device)
     tp, dp, sizes = mesh.get_group("tp"), mesh.get_group("dp"), (2 * BLOCK, 4 * BLOCK)
     make = functools.partial(te.Linear, *sizes, params_dtype=dtype, device=rank.device)
     divided = functools.partial(make, parallel_mode=mode, tp_group=tp)
     dims = (None, 1) if mode == "column" else (1, None)
-    pair = sharding.Pair(build(make, recipe, False), build(divided, recipe, quantized), tp, dims)
+    part = build(divided, recipe, quantized)
+    if quantized and name in ("current", "nvfp4"):
+        part.weight._quantizer.with_amax_reduction, part.weight._quantizer.amax_reduction_group = True, tp
+    pair = sharding.Pair(build(make, recipe, False), part, tp, dims)
     data = replicas.batch(rank, *sizes, 0)
     for x in data:  # so that each tensor-parallel part has one amax on both data-parallel ranks
         x[:, x.shape[1] // 2] = x[:, 0]
     own = [sharding.share(x, dim, tp) for x, dim in zip(data, dims, strict=True)]
-    if quantized:
-        twin = sharding.Pair(pair.whole, build(divided, recipe, True), tp, dims).part
-        expected = sharding.step(twin, recipe, *own)
-    else:
-        expected = pair.expected(recipe, *data)
-    expected = {replicas.unwrapped(key): x for key, x in expected.items()}
-    found = replicas.step(shard(pair.part, mesh["dp"]), recipe, own, dp)
+    expected = {replicas.unwrapped(key): x for key, x in pair.expected(recipe, *data).items()}
+    found = replicas.step(shard(part, mesh["dp"]), recipe, own, dp)
     sharding.expect_close(rank, found, expected, sharding.budget(rank, recipe, 4 * BLOCK), True)
+    if quantized and name != "delayed":  # a write to the shards, which the next gather casts with the whole's amax
+        values, stored = pair.whole.weight.detach() * 1.3, build(make, recipe, True).weight.detach()
+        local(part.weight).detach().copy_(sharding.share(sharding.share(values, int(mode == "row"), tp), 0, dp))
+        torch.save(part.state_dict(), io.BytesIO())
+        part.unshard()
+        wanted = sharding.share(stored.copy_(values).dequantize(), int(mode == "row"), tp)
+        expect_equal(rank, "written", {"weight": part.weight.dequantize()}, {"weight": wanted})
 
 
 @pytest.mark.worlds(4)
-@pytest.mark.parametrize("mode, quantized", [("column", False), ("row", False), ("column", True)])
+@pytest.mark.parametrize("mode, quantized", [("column", False), ("row", False), ("column", True), ("row", True)])
 @pytest.mark.parametrize("name", QUICK)
 def test_fsdp_with_tensor_parallelism(ranks, name, mode, quantized):
     ranks.run(with_tensor_parallel, name, mode, quantized)

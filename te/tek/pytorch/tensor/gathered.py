@@ -38,6 +38,8 @@ def send(shard: Any, group: dist.ProcessGroup) -> tuple[tuple[Tensor], Sent]:
         agree(group, "the first gather of a quantized weight", format=shard._format(), **facts)
         shard._sharding.compared.add(group)
     if (pending := shard._sharding.pending) is not None and shard._maker_spec().measured:
+        if pending.is_cuda:  # FSDP calls this on a stream of its own, and a prefetch runs beside the layers
+            pending.record_stream(torch.cuda.current_stream(pending.device))
         settle([Write(shard, pending)], group)
     shard._sharding.pending = None
     spec, side = packed_spec(shard._maker_spec(), shard.device), shard._sides()[-1 if _in_backward() else 0]
@@ -55,8 +57,9 @@ class Gathered:
     So what a layer saves of them for its backward pass holds nothing in between.
     """
 
-    def __init__(self, shard: Any, group: dist.ProcessGroup) -> None:
-        self.spec, self.group, self._shard = packed_spec(shard._maker_spec(), shard.device), group, shard
+    def __init__(self, shard: Any, group: dist.ProcessGroup, device: torch.device) -> None:
+        """`device` decides the layout. A shard that is offloaded is on another."""
+        self.spec, self.group, self._shard = packed_spec(shard._maker_spec(), device), group, shard
         self.shape, self._present = (group.size() * len(shard), shard.shape[1]), set[str]()
         self._packs = {side: pack_of(self.spec, side, *self.shape) for side in shard._sides()}
         self.copies: dict[str, Tensor] = {}
@@ -135,7 +138,7 @@ def receive(shard: Any, outputs: tuple[Tensor, ...], sent: Sent, dtype: torch.dt
     if out is not None:
         getattr(out, "_local_tensor", out)._sharding.receive(shard, sent.side, outputs[0])
         return None
-    gathered = Gathered(shard, sent.group)
+    gathered = Gathered(shard, sent.group, outputs[0].device)
     with torch.inference_mode(False):
         weight = gathered.weight(dtype, outputs[0].device)
     gathered.receive(shard, sent.side, outputs[0])

@@ -87,10 +87,13 @@ class Quantizer:
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        """A view of a module's record would take the pool of all records with it."""
+        """A view of a module's record would take the pool of all records with it, and a group cannot be pickled."""
+        state = vars(self)
+        if self.amax_reduction_group is not None:
+            state = state | {"with_amax_reduction": False, "amax_reduction_group": None}
         if self._record is None:
-            return vars(self)
-        return {name: x.clone() if isinstance(x, Tensor) else x for name, x in vars(self).items()} | {"_record": None}
+            return state
+        return {name: x.clone() if isinstance(x, Tensor) else x for name, x in state.items()} | {"_record": None}
 
     def _for_copy(self, device: torch.device | None) -> Self:
         """The quantizer of a copy of its tensor, which must neither write to a module nor span two devices."""

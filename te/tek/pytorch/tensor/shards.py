@@ -19,6 +19,7 @@ from tek.pytorch.parallel.copies import extents, is_aligned
 from tek.pytorch.tensor.base import QuantizedTensor, aten
 from tek.pytorch.tensor.storage import Shape
 from tek_kernels.layout import is_flipped
+from tek_kernels.plan import cdiv
 
 #: Of a `Shard` in a pickle.
 VERSION = 1
@@ -200,12 +201,19 @@ def _remember_chunks(weight: Any, chunks: Sequence[Tensor]) -> Sequence[Tensor]:
     return chunks
 
 
+def _most_ranks(weight: Any, rows: int, chunks: int) -> int:
+    """`chunk` does not tell how many parts it was asked for, and gives fewer if the last ranks get no rows."""
+    world = comm.size(None)
+    sizes = (ranks for ranks in range(chunks, world + 1) if not world % ranks)
+    return max((ranks for ranks in sizes if cdiv(len(weight), ranks) == rows), default=chunks)
+
+
 def _zeros_for_chunk(weight: Any, shape: Sequence[int]) -> Any:
     """A shard, if this is that request. Anyone else who asks a weight for zeros wants ordinary ones."""
     first, count = _chunked.pop(weight, (lambda: None, 0))
     if (chunk := first()) is None or chunk.shape != tuple(shape):
         return NotImplemented
-    if reason := why_indivisible(weight, len(chunk), count):
+    if reason := why_indivisible(weight, len(chunk), _most_ranks(weight, len(chunk), count)):
         warn_unquantized(weight.shape, reason)
         return NotImplemented
     return empty_shard(weight, len(chunk))
