@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tek.pytorch import recompute
 from tek.pytorch.mode import local, run_while_tracing
 from tek.pytorch.quantization import FP8GlobalStateManager
 from tek.pytorch.tensor.base import plain
@@ -58,6 +59,8 @@ class Aligning(torch.nn.Module):
         sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
         if len(sizes) != self.num_gemms or not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
             raise ValueError(f"m_splits is {sizes}; accepted: {self.num_gemms} integers of at least 0")
+        if not (self.align_size or torch.compiler.is_compiling()):
+            recompute.look_around()  # a checkpoint's second pass must see the same recipe
         step = self.align_size or _recipe_alignment(local.autocast.key)
         return [int(size) for size in sizes], [round_up(int(size), step) for size in sizes]
 

@@ -192,6 +192,9 @@ def group_quantize(tensor: Tensor, quantizer: Quantizer, num_tensors: int, first
     x = plain(tensor, "tensor")
     if x.dim() != 2:
         raise ValueError(f"tensor has shape {tuple(x.shape)}; accepted: a matrix")
+    for name, given, kind in (("quantizer", quantizer, Quantizer), ("first_dims", first_dims, Tensor)):
+        if not isinstance(given, kind):
+            raise TypeError(f"{name} is a {type(given).__name__}; accepted: a {kind.__name__}")
     fields = {"num_tensors": num_tensors, "quantizer": quantizer, "first_dims": first_dims.to(x.device)}
     fields |= format_fields(quantizer)
 

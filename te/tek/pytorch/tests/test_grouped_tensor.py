@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tek.pytorch as te
 from tek.common.scheme import resolve
@@ -156,6 +157,20 @@ def test_a_storage_hands_its_buffers_over_and_takes_them_back(device):
     assert_same(shell.dequantize(), before)
 
 
+@pytest.mark.parametrize("sizes", [[32, 32], [7, 50]])
+def test_sizes_on_the_device_do_not_decide_the_shape(sizes, device):
+    quantizer, splits = maker(resolve(RECIPES["mxfp8"]()).x, device), torch.tensor(sizes, device=device)
+    grouped = GroupedTensor.make_grouped_tensor(2, splits, None, 64, 32, quantizer, dtype=torch.bfloat16)
+    x = randn(64, 32, device=device)
+    grouped.quantize(x[: sum(sizes)].split(sizes))
+    assert grouped.shape == (64, 32) and grouped.first_dims is splits
+    assert_same(grouped.dequantize(), group_quantize(x, quantizer, 2, splits).dequantize())
+    with pytest.raises(ValueError, match="those that fit in"):
+        GroupedTensor.make_grouped_tensor(2, splits, None, 48, 32, quantizer)
+    with pytest.raises(TypeError, match="first_dims is a list"):
+        group_quantize(x, quantizer, 2, sizes)
+
+
 def test_bad_arguments_are_named(device):
     assert list(inspect.signature(GroupedTensor).parameters)[:3] == ["shape", "dtype", "num_tensors"]
     grouped = GroupedTensor.make_grouped_tensor_with_shapes(2, [(2, 3), (4, 3)], device=device)
@@ -185,6 +200,15 @@ def test_padding_follows_the_recipe_and_unpadding_undoes_it(recipe, device):
     assert_same(torch.autograd.grad(padded, x, grad, retain_graph=True)[0], kept)
     assert_same(torch.autograd.grad(back, padded, x.detach())[0], padded.detach())
     assert te.Fp8Padding(1, 1)(x, [191])[0] is x
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_padding_is_recomputed_under_the_same_recipe(reentrant, device):
+    x, pad = randn(5, 8, device=device).requires_grad_(), te.Fp8Padding(2)
+    with te.autocast(recipe=RECIPES["nvfp4"]()):
+        y = checkpoint(lambda x: pad(x, [2, 3])[0].square(), x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert_same(x.grad, 2 * x.detach())
 
 
 @pytest.mark.full

@@ -222,12 +222,19 @@ class GroupedTensorStorage:
         shape, dims = (logical_first_dim, logical_last_dim), {"first_dims": first_dims, "last_dims": last_dims}
         outline = GroupedTensorStorage(shape, dtype or torch.float32, num_tensors=num_tensors, **dims)  # type: ignore[arg-type]
         device = next((x.device for x in dims.values() if x is not None), None) if device is None else device
-        if quantizer is not None or outline.all_same_shape():
+        if outline.all_same_shape():
             return outline.make_grouped_tensor_with_shapes(num_tensors, outline._shapes(), quantizer, device, dtype)
         sizes = [size if x is None else x for size, x in zip(shape, dims.values(), strict=True)]
         outline.tensor_offsets = outline.make_tensor_offsets(sizes[0] * sizes[1], 1)  # type: ignore[arg-type]
-        outline.rowwise_data = torch.empty(math.prod(shape), dtype=outline.fake_dtype, device=resolve_device(device))
-        return _kind(False)(shape, outline.fake_dtype, **outline._fields())
+        fields, device = outline._fields(), resolve_device(device)
+        if quantizer is None:
+            fields["data"] = torch.empty(math.prod(shape), dtype=outline.fake_dtype, device=device)
+        else:
+            shapes = outline._shapes()
+            fields |= {"quantizer": quantizer, "shapes": shapes, **_allocate(quantizer, shapes, device)}
+        result = _kind(getattr(quantizer, "internal", False))(shape, outline.fake_dtype, **fields)
+        result.quantized_tensors = None if quantizer is None else result.split_into_quantized_tensors()
+        return result
 
     @staticmethod
     def make_grouped_tensor_from_rowwise_data(
@@ -259,7 +266,10 @@ class GroupedTensorStorage:
         common = self.logical_shape[0] // (self.num_tensors if self.all_same_shape() else 1), self.logical_shape[1]
         dims = zip(common, (self.first_dims, self.last_dims), strict=True)
         sizes = [[size] * self.num_tensors if x is None else x.tolist() for size, x in dims]
-        return _checked_shapes(self.num_tensors, list(zip(*sizes, strict=True)))
+        shapes = _checked_shapes(self.num_tensors, list(zip(*sizes, strict=True)))
+        if sum(map(math.prod, shapes)) > math.prod(self.logical_shape):
+            raise ValueError(f"the members have shapes {shapes}; accepted: those that fit in {self.logical_shape}")
+        return shapes
 
     def _sides(self) -> list[str]:
         if not (sides := [side for side, names in BUFFERS.items() if getattr(self, names["data"]) is not None]):
