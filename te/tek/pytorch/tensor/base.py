@@ -339,6 +339,8 @@ def _rebuild(
         raise TypeError(f"a pickled tensor's class is {cls!r}; accepted: a QuantizedTensor")
     result = cls(shape, dtype, requires_grad=grad, **fields)
     vars(result).update(attributes or {})
+    if (pending := getattr(result._sharding, "pending", None)) is not None and pending.shape != result.shape:
+        raise ValueError(f"a saved shard holds values of shape {tuple(pending.shape)}; accepted: {tuple(shape)}")
     if isinstance(result, torch.nn.Parameter):
         result._compact()
     return result

@@ -59,6 +59,24 @@ def test_the_first_stored_form_loads(device):
     assert_same(weight.copy_(saved).dequantize(), weight._quantizer(values).dequantize())
     with pytest.raises(ValueError, match="a saved shard has version 2"):
         shards.Shard(None, 2)
+    saved._sharding.pending = saved._sharding.pending.T
+    torch.save(saved, file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"values of shape \(32, 16\)"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_saving_in_the_background_keeps_the_bytes(tmp_path, device):
+    """tek knows torch's stager by the name of its module, so this fails if that changes."""
+    import torch.distributed.checkpoint as dcp
+
+    weight, other = (weight_of(RECIPES["mxfp8"](), device).detach() for _ in range(2))
+    wanted = weight.dequantize()
+    saving = dcp.async_save({"weight": weight}, checkpoint_id=tmp_path, no_dist=True)
+    weight.zero_()
+    saving.result()
+    dcp.load({"weight": other}, checkpoint_id=tmp_path, no_dist=True)
+    assert_same(other.dequantize(), wanted)
 
 
 def test_a_grouped_weight_loads_by_slices_and_trains(device):
