@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from tek.pytorch.parallel import comm  # noqa: E402
-from tek.pytorch.parallel.agreement import LIMIT_VARIABLE, RankError, agree  # noqa: E402
+from tek.pytorch.parallel.agreement import LIMIT_VARIABLE, RankError, agree, ledger_of  # noqa: E402
 
 
 def part(rank, index, dtype, rows=None):
@@ -74,7 +74,6 @@ def drift(rank, earlier, what):
         step(rank, rows)
     last = rank.index == rank.size - 1
     step(rank, 5 if last else 4, what if last else "a layer")
-    step(rank, 4)  # under NCCL, the host of a rank that did not ask has run ahead
 
 
 @pytest.mark.parametrize("earlier", [[], [5, 4, 4]], ids=["at-once", "later"])
@@ -106,16 +105,15 @@ def recover(rank):
         step(rank, 7 + rank.index)
     for rows in range(1, 40):
         step(rank, rows)
-    step(rank, 39)
-    before = rank.group.get_group_store().num_keys()
-    for rows in range(40, 80):
-        step(rank, rows)
-    return rank.group.get_group_store().num_keys() - before
+    # Not `num_keys`, which counts those of the other worlds under a launcher too.
+    store, calls = rank.group.get_group_store(), ledger_of(rank.group)._count
+    parts = ("first", "count", "problem", *range(rank.size))
+    return sum(store.check([f"tek/{calls - back}/{part}"]) for back in range(40) for part in parts)
 
 
 @pytest.mark.worlds(2)
 def test_ranks_that_all_asked_can_go_on_and_the_store_does_not_grow(ranks):
-    assert max(ranks.run(recover)) < 20
+    assert all(0 < keys <= 10 for keys in ranks.run(recover))
 
 
 def vanish(rank, how, rows):
@@ -131,7 +129,7 @@ def vanish(rank, how, rows):
 @pytest.mark.parametrize("rows", [4, 5], ids=["in-a-collective", "before-one"])
 def test_a_lost_rank_ends_in_an_error(ranks, how, rows):
     ranks.variables, ranks.limit = {LIMIT_VARIABLE: "3"}, 90
-    ranks.run(step, 4)
+    assert not any(outcome.error for outcome in ranks.attempt(step, 4))
     survivor = ranks.attempt(vanish, how, rows)[0]
     assert survivor.error.startswith("RankError") and survivor.seconds < 30, survivor
     assert ("Ranks [1] did not reach a layer" if rows == 5 else "all_gather among ranks [0, 1]") in survivor.error

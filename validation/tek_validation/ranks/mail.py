@@ -53,6 +53,7 @@ class Generation(NamedTuple):
     size: int
     worlds: int
     use_gpu: bool
+    nccl: bool  # where the ranks have a card each
     preload: str
     variables: dict[str, str]
 

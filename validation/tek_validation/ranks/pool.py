@@ -1,5 +1,6 @@
 """The checks' side: post a task, and collect what each rank made of it."""
 
+import collections
 import contextlib
 import json
 import os
@@ -23,6 +24,8 @@ from tek_validation.results import Measurement
 LIMIT_SECONDS = {False: 120.0, True: 300.0}
 #: When one rank has failed, the others may wait for it for ever.
 _GRACE_SECONDS = 3.0
+#: After so many tasks in a row have run out of time, a node is lost or the network hangs. Trying all would take days.
+_MOST_OVERDUE = 2
 #: With fewer cards than this, ranks share them.
 FEWEST_SLOTS = 4
 
@@ -48,11 +51,12 @@ class Pool:
         self._store = address.connect()
         self._generation: mail.Generation | None = None
         self._count = 0
+        self._overdue: collections.Counter[tuple[int, bool]] = collections.Counter()
 
-    def _prepare(self, size: int, module: str, variables: dict[str, str]) -> mail.Generation:
-        if not self._generation or (self._generation.size, self._generation.variables) != (size, variables):
-            worlds = 1 if self._local else self.slots // size
-            self._generation, self._count = mail.Generation(size, worlds, self.use_gpu, module, variables), 0
+    def _prepare(self, size: int, nccl: bool, module: str, variables: dict[str, str]) -> mail.Generation:
+        wanted = mail.Generation(size, 1 if self._local else self.slots // size, self.use_gpu, nccl, module, variables)
+        if not self._generation or self._generation._replace(preload=module) != wanted:
+            self._generation, self._count = wanted, 0
             number = self._store.add(mail.GENERATION, 0) + 1
             mail.post(self._store, f"{mail.GENERATION}/{number}", self._generation)
             self._store.add(mail.GENERATION, 1)
@@ -66,10 +70,13 @@ class Pool:
         return Outcome(error=f"its process {how}", detail=self._trouble()) if how else None
 
     def perform(
-        self, size: int, task: dict[str, Any], variables: dict[str, str], limit: float, grace: float
+        self, size: int, task: dict[str, Any], variables: dict[str, str], limit: float, failing: bool
     ) -> list[list[Outcome]]:
         """The outcomes of each world. After a failure the ranks are out of step, so the next task gets new ones."""
-        generation = self._prepare(size, task["module"], variables)
+        kind, grace = (size, self.use_gpu and not failing), limit if failing else _GRACE_SECONDS
+        if self._overdue[kind] >= _MOST_OVERDUE:
+            return [[Outcome(error=f"not tried: {_MOST_OVERDUE} checks in a row on {size} ranks got no answer")] * size]
+        generation = self._prepare(*kind, task["module"], variables)
         self._count += 1
         mail.post(self._mail, f"task/{self._count}", task)
         found: dict[int, Outcome] = {}
@@ -90,6 +97,7 @@ class Pool:
         finally:
             if len(found) < len(generation.slots) or any(outcome.error for outcome in found.values()):
                 self._generation = None
+        self._overdue[kind] = self._overdue[kind] + 1 if time.monotonic() > started + limit else 0
         silent = Outcome(error=f"no answer in {time.monotonic() - started:.0f} s", detail=self._trouble())
         return [
             [found.get(slot, silent) for slot in generation.slots[world :: generation.worlds]]
@@ -142,12 +150,12 @@ class Ranks:
     def __post_init__(self) -> None:
         self.limit = self.limit or LIMIT_SECONDS[self.pool.use_gpu]
 
-    def _perform(self, task: Callable[..., Any], arguments: Any, options: Any, grace: float) -> list[list[Outcome]]:
+    def _perform(self, task: Callable[..., Any], arguments: Any, options: Any, failing: bool) -> list[list[Outcome]]:
         if self.size > self.pool.slots:
             pytest.skip(f"needs {self.size} ranks, and the launcher started {self.pool.slots}")
         message = {"module": task.__module__, "name": task.__name__, "arguments": arguments, "options": options}
         json.dumps(message)  # refuse before any rank is involved
-        worlds = self.pool.perform(self.size, message, self.variables, self.limit, grace)
+        worlds = self.pool.perform(self.size, message, self.variables, self.limit, failing)
         outcomes = [outcome for world in worlds for outcome in world]
         worst: dict[str, Measurement] = {}
         for error in (Measurement(*fields) for outcome in outcomes for fields in outcome.errors):
@@ -162,7 +170,7 @@ class Ranks:
     def run(self, task: Callable[..., Any], /, *arguments: Any, **options: Any) -> list[Any]:
         """The results of the first world, by rank. It fails if any rank of any world does."""
         __tracebackhide__ = True
-        worlds = self._perform(task, arguments, options, _GRACE_SECONDS)
+        worlds = self._perform(task, arguments, options, failing=False)
         failed = [
             (f"rank {index}" + (f" of world {number}" if len(worlds) > 1 else ""), outcome)
             for number, world in enumerate(worlds)
@@ -176,5 +184,8 @@ class Ranks:
         return [outcome.value for outcome in worlds[0]]
 
     def attempt(self, task: Callable[..., Any], /, *arguments: Any, **options: Any) -> list[Outcome]:
-        """For a task that is meant to fail: each rank of the first world has until `limit` to end."""
-        return self._perform(task, arguments, options, self.limit)[0]
+        """For a task that is meant to fail: each rank of the first world has until `limit` to end.
+
+        It runs under gloo. Under NCCL, a rank that waits for its GPU hears of nothing until the group's timeout.
+        """
+        return self._perform(task, arguments, options, failing=True)[0]

@@ -57,7 +57,7 @@ def _join(store: dist.Store, generation: mail.Generation, seat: Seat) -> Rank:
         mail.post(store, f"card/{seat.slot}", str(torch.cuda.get_device_properties(device).uuid))
         members = generation.slots[world :: generation.worlds]
         store.wait(keys := [f"card/{slot}" for slot in members], mail.JOIN_LIMIT)
-        backend = "nccl" if len({store.get(key) for key in keys}) == len(keys) else "gloo"
+        backend = "nccl" if generation.nccl and len({store.get(key) for key in keys}) == len(keys) else "gloo"
     dist.init_process_group(
         backend, store=dist.PrefixStore(f"world/{world}", store), rank=index, world_size=generation.size
     )

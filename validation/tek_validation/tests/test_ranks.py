@@ -75,6 +75,16 @@ def test_sockets_fail_only_where_they_are_used_beside_rdma(text, rdma, links, pr
     assert not problem or re.search(problem, problems[0])
 
 
+def test_ranks_that_never_answer_are_given_up(tmp_path):
+    pytest.importorskip("torch")
+    from tek_validation.ranks import mail
+    from tek_validation.ranks.pool import Pool
+
+    pool = Pool(mail.Address(4, file=str(tmp_path / "store")), use_gpu=False)  # with no agent
+    errors = [pool.perform(size, {"module": "any"}, {}, 0.01, False)[0][0].error for size in (2, 2, 2, 4)]
+    assert [error[:9] for error in errors] == ["no answer", "no answer", "not tried", "no answer"]
+
+
 def test_rdma_devices(tmp_path):
     assert transport.rdma_devices(tmp_path / "absent") == []
     (tmp_path / "mlx5_1").mkdir()
