@@ -14,9 +14,9 @@ from tek.pytorch.packing import stacked_pack as stacked_pack
 from tek.pytorch.runner import Program, cached, run
 from tek.pytorch.tensor.base import QuantizedTensor, plain
 from tek.pytorch.tensor.gathered import Gathered
-from tek.pytorch.tensor.grouped_copies import ragged_copy, stacked_copy, stacked_transpose, stacked_values
+from tek.pytorch.tensor.grouped_copies import ragged_copy, stacked_copy, stacked_values
 from tek.pytorch.tensor.grouped_tensor import GroupedTensor
-from tek.pytorch.tensor.packed import holds
+from tek.pytorch.tensor.packed import holds, transposed
 from tek_kernels.activation import Activation
 from tek_kernels.grouped_quantize import (
     GROUPED_DEQUANTIZE,
@@ -157,7 +157,7 @@ class GroupedCaster:
             return [stacked_copy(weights, side, self.spec) for side in ("row",) * row + ("col",) * col]
         shape, copies = (len(members), *members[0].shape), [stacked_copy(weights, "row", self.spec)]
         if col and self.spec.symmetric:
-            copies.append(stacked_transpose(copies[0], self.spec, shape))
+            copies.append(transposed(self.spec, copies[0], *shape[1:], shape[0]))
         elif col:
             copies += self.cast_weights(stacked_values(copies[0], self.spec, shape, torch.float32), False, True)
         return copies[not row :]

@@ -1,7 +1,7 @@
 """A recipe, resolved for all of a module's experts at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,41 +13,31 @@ from tek.pytorch.experts.gemm import Stack, product
 from tek.pytorch.extra_state import WIDTHS
 from tek.pytorch.gemm import Gemm
 from tek.pytorch.grouped_casting import GroupedCaster
-from tek.pytorch.runner import Program, cached
+from tek.pytorch.launching import call_of
 from tek.pytorch.state import SLOTS, LayerState
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.unquantized import IDENTITY
 from tek_kernels.activation import Activation
 from tek_kernels.grouped_quantize import GROUPED_SUM, SCALED_ACTIVATION, GroupedSum, ScaledActivate
-from tek_kernels.plan import Array, Op
+from tek_kernels.plan import Op
 from tek_kernels.quantize import Output
 
 _FORMS = "forward", "dgrad", "wgrad"
 
 
-@cached
-def _program(
-    op: Op, options: Any, inputs: tuple[tuple[str, tuple[int, ...], torch.dtype], ...], device: torch.device
-) -> tuple[Callable[..., list[Tensor]], tuple[str, ...]]:
-    arrays = {name: Array(shape, dtype_name(dtype)) for name, shape, dtype in inputs}
-    program = Program(op, options, arrays, device, given=tuple(arrays))
-    return program.call, program.results
-
-
-def _run(op: Op, options: Any, **inputs: Tensor | None) -> dict[str, Tensor]:
-    """An op on a matrix `x`, perhaps its like `grad`, and vectors. Each may have more leading dimensions."""
+def _run(op: Op, options: Any, **inputs: Tensor | None) -> list[Tensor]:
+    """`launch`, for a matrix `x`, perhaps its like `grad`, and vectors. Each may have more leading dimensions."""
     given = {name: dense(x) for name, x in inputs.items() if x is not None}
     facts = [
-        (name, (math.prod(x.shape[:-1]), x.shape[-1]) if name in ("x", "grad") else (x.numel(),), x.dtype)
+        (name, (math.prod(x.shape[:-1]), x.shape[-1]) if name in ("x", "grad") else (x.numel(),), x.dtype, x.device)
         for name, x in given.items()
     ]
-    call, names = _program(op, options, tuple(facts), given["x"].device)
-    return dict(zip(names, call(*given.values()), strict=True))
+    return call_of(op, options, *facts)(*given.values())
 
 
 def group_sums(x: Tensor, splits: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The column sums of each group's rows, which `factors` weights."""
-    return _run(GROUPED_SUM, GroupedSum(dtype_name(dtype)), x=x, splits=splits, probs=factors)["dbias"]
+    return _run(GROUPED_SUM, GroupedSum(dtype_name(dtype)), x=x, splits=splits, probs=factors)[0]
 
 
 class _Plain:
@@ -75,8 +65,8 @@ class _Plain:
         interleave: int,
     ) -> list[Tensor]:
         options = ScaledActivate(activation, Output(dbias=dtype_name(dbias) if dbias else ""), interleave)
-        made = _run(SCALED_ACTIVATION, options, x=x, probs=probs, splits=splits, grad=grad)
-        return [made["out"]] * (row + col + plain) + [made[name] for name in ("dbias", "dprobs") if name in made]
+        out, *sums = _run(SCALED_ACTIVATION, options, x=x, probs=probs, splits=splits, grad=grad)
+        return [out] * (row + col + plain) + sums
 
 
 PLAIN = _Plain()

@@ -12,7 +12,7 @@ from tek.pytorch.casting import draw_seed
 from tek.pytorch.device import dense, dtype_name
 from tek.pytorch.packing import Pack, copy_pack, ragged_pack, stacked_pack
 from tek.pytorch.runner import Program, cached, run
-from tek.pytorch.tensor.packed import alike, packed, packed_spec, shared, transposed
+from tek.pytorch.tensor.packed import alike, packed, packed_spec, shared, stacked
 from tek.pytorch.tensor.storage import Shape, public_arrays
 from tek.pytorch.tensor.storage.grouped_tensor_storage import BUFFERS, GroupedTensorStorage
 from tek_kernels.dequantize.reference import unswizzle
@@ -160,25 +160,12 @@ def stacked_copy(x: GroupedTensorStorage | Sequence[Any], side: str, spec: Quant
         if unpadded and own.swizzled == spec.swizzled and not is_flipped(own, side):
             return _filled(arrays, pack)
         x = x._members()
-    return _stack([packed(member._part(side), side, spec) for member in x], spec, tuple(x[0].shape), side)
-
-
-def stacked_transpose(row_copy: Tensor, spec: QuantSpec, shape: Shape) -> Tensor:
-    """The column copy that holds the same values as a row copy. The spec must be `symmetric`."""
-    (groups, rows, cols), arrays = shape, stacked_pack(spec, *shape, "row").views(row_copy)
-    if spec.scaling in ("mx", "nvfp4"):
-        single = copy_pack(spec, rows, cols)
-        members = (_filled({name: x[group].clone() for name, x in arrays.items()}, single) for group in range(groups))
-        return _stack([transposed(spec, member, rows, cols) for member in members], spec, (rows, cols), "col")
-    pack = stacked_pack(spec, *shape, "col")
-    views = pack.views(memory := torch.zeros(pack.nbytes, dtype=torch.uint8, device=row_copy.device))
-    views["data"].copy_(arrays["data"].mT)
-    if spec.block:
-        down, across = arrays["scale"].shape[1], views["scale"].shape[1]
-        views["scale"][:, :, :down] = arrays["scale"][:, :, :across].mT
-    else:
-        views["scale"].copy_(arrays["scale"])
-    return memory
+    parts = [member._part(side) for member in x]
+    own = parts[0]._spec()
+    moves = own.swizzled != spec.swizzled or is_flipped(own, side)
+    if moves and all(part._sharding is None and part._spec() == own for part in parts):
+        return stacked(parts, side, spec)
+    return _stack([packed(part, side, spec) for part in parts], spec, tuple(x[0].shape), side)
 
 
 def unpacked_members(x: GroupedTensorStorage, shapes: Sequence[Shape]) -> list[Any]:

@@ -2,14 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tek.pytorch.arrays import arrays_on
 from tek.pytorch.casting import Form, for_device
-from tek.pytorch.packing import Pack, copy_pack
+from tek.pytorch.packing import Pack, copy_pack, stacked_pack
 from tek.pytorch.tensor.storage import QuantizedTensorStorage, matrix_shape
 from tek_kernels.dequantize.reference import unswizzle
 from tek_kernels.layout import is_flipped
@@ -70,33 +73,61 @@ def packed(storage: QuantizedTensorStorage, side: str, spec: QuantSpec) -> Tenso
     arrays, flipped = storage._arrays(side), is_flipped(own, side)
     if not flipped and own.swizzled == spec.swizzled and (memory := shared(arrays, pack)) is not None:
         return memory
-    xp, scale = arrays_on(storage.device), arrays["scale"]
-    arrays["data"] = arrays["data"].reshape(matrix_shape(own, arrays["data"].shape, side))
-    arrays["data"] = arrays["data"].T if flipped else arrays["data"]
-    if not own.block:
-        scale = scale.reshape(1)
-    elif own.swizzled:
-        scale = scale if spec.swizzled else unswizzle(xp, scale)
+    return _laid_out(_matrices(arrays, own, side), own, side, spec, pack)
+
+
+def stacked(storages: Sequence[QuantizedTensorStorage], side: str, spec: QuantSpec) -> Tensor:
+    """`packed`, for matrices of one shape and layout, in launches that they share."""
+    own, (rows, cols) = storages[0]._spec(), storages[0].shape
+    pack = stacked_pack(spec, len(storages), rows, cols, side)
+    each = [_matrices(x._arrays(side), own, side) for x in storages]
+    joins = {name: torch.cat if len(array.shape) == 1 else torch.stack for name, array in pack.arrays.items()}
+    return _laid_out({name: join([x[name] for x in each]) for name, join in joins.items()}, own, side, spec, pack)
+
+
+def _matrices(arrays: dict[str, Tensor], own: QuantSpec, side: str) -> dict[str, Tensor]:
+    data, scale = arrays["data"], arrays["scale"]
+    data = data.reshape(matrix_shape(own, data.shape, side))
+    return arrays | {"data": data, "scale": scale if own.block else scale.reshape(1)}
+
+
+def _each(function: Callable[[Any, Tensor], Tensor], scale: Tensor) -> Tensor:
+    """Swizzling moves nothing out of its 128 rows, so a stack of scales can pass for one matrix."""
+    return function(arrays_on(scale.device), scale.flatten(0, -2)).reshape(scale.shape)
+
+
+def _swizzled(scale: Tensor, pack: Pack) -> Tensor:
+    height, width = pack.arrays["scale"].shape[-2:]
+    return _each(swizzle, functional.pad(scale, (0, width - scale.shape[-1], 0, height - scale.shape[-2])))
+
+
+def _laid_out(arrays: dict[str, Tensor], own: QuantSpec, side: str, spec: QuantSpec, pack: Pack) -> Tensor:
+    data, scale, flipped = arrays["data"], arrays["scale"], is_flipped(own, side)
+    if own.block and own.swizzled:
+        scale = scale if spec.swizzled else _each(unswizzle, scale)
+    elif own.block:
+        scale = scale.mT if flipped else scale
+        scale = _swizzled(scale, pack) if spec.swizzled else scale
+    return _filled(arrays | {"data": data.mT if flipped else data, "scale": scale}, pack)
+
+
+def transposed(spec: QuantSpec, row_copy: Tensor, rows: int, cols: int, groups: int = 0) -> Tensor:
+    """The column copy that holds the same values as a row copy, perhaps of a stack. The spec must be `symmetric`."""
+    if groups:
+        source, pack = (stacked_pack(spec, groups, rows, cols, side) for side in ("row", "col"))
     else:
-        scale = scale.T if flipped else scale
-        scale = swizzle(xp, xp.pad(scale, *pack.arrays["scale"].shape)) if spec.swizzled else scale
-    return _filled(arrays | {"scale": scale}, pack)
-
-
-def transposed(spec: QuantSpec, row_copy: Tensor, rows: int, cols: int) -> Tensor:
-    """The column copy that holds the same values as a row copy. The spec must be `symmetric`."""
-    arrays, pack = copy_pack(spec, rows, cols).views(row_copy), copy_pack(spec, cols, rows)
-    xp, data, scale = arrays_on(row_copy.device), arrays["data"], arrays["scale"]
+        source, pack = copy_pack(spec, rows, cols), copy_pack(spec, cols, rows)
+    arrays = source.views(row_copy)
+    data, scale = arrays["data"], arrays["scale"]
     if spec.fmt == "e2m1":
-        codes = torch.stack([data & 15, data >> 4], -1).flatten(1).T
-        data = codes[:, ::2] | (codes[:, 1::2] << 4)
+        codes = torch.stack([data & 15, data >> 4], -1).flatten(-2).mT
+        data = codes[..., ::2] | (codes[..., 1::2] << 4)
     else:
-        data = data.T
+        data = data.mT
     if spec.scaling == "block":
-        scale = scale.T
+        scale = scale.mT
     elif spec.block:  # each row of a tile repeats its scale
-        height, width = pack.arrays["scale"].shape
-        tiles = (unswizzle(xp, scale) if spec.swizzled else scale)[:: spec.block].T
-        scale = xp.pad(tiles.repeat_interleave(spec.block, 0)[:height, :width], height, width)
-        scale = swizzle(xp, scale) if spec.swizzled else scale
+        tiles = (_each(unswizzle, scale) if spec.swizzled else scale)[..., :: spec.block, :].mT
+        scale = tiles.repeat_interleave(spec.block, -2)
+        scale = _swizzled(scale, pack) if spec.swizzled else scale
     return _filled(arrays | {"data": data, "scale": scale}, pack)

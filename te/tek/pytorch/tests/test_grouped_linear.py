@@ -2,7 +2,9 @@
 
 import copy
 import io
+import itertools
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ import tek.pytorch as te
 from tek.common import recipe as recipes
 from tek.pytorch import runner
 from tek.pytorch.cpp_extensions import general_grouped_gemm
-from tek.pytorch.tensor import GroupedTensor, group_quantize
+from tek.pytorch.packing import copy_pack, stacked_pack
+from tek.pytorch.tensor import GroupedTensor, group_quantize, packed
 from tek.pytorch.tests.support import RECIPES, WIDTH, assert_same, batch, delayed, inside, randn, results, scaling_state
 
 SIZES, ROWS = [20, 0, 12], 32
@@ -246,6 +249,19 @@ def test_quantized_weights(device, form, name):
     near({"y": step(layer, None, device)["y"]}, {"y": step(make(device), None, device)["y"]}, 2**-4)
 
 
+@pytest.mark.parametrize("swizzled", [False, True])
+@pytest.mark.parametrize("side", ["row", "col"])
+def test_stored_weights_are_laid_out_together_as_each_would_be(device, side, swizzled):
+    quantizer = te.NVFP4Quantizer(with_2d_quantization=True)
+    weights = [quantizer(randn(160, 96, device=device, seed=seed)) for seed in range(3)]
+    spec = replace(packed.packed_spec(quantizer._spec(), device), swizzled=swizzled)
+    together = packed.stacked(weights, "row", spec)
+    together = together if side == "row" else packed.transposed(spec, together, 160, 96, 3)
+    own = copy_pack(spec, *((160, 96) if side == "row" else (96, 160))).views(packed.packed(weights[2], side, spec))
+    for name, stack in stacked_pack(spec, 3, 160, 96, side).views(together).items():
+        assert_same(stack[2].flatten(), own[name].flatten())
+
+
 @pytest.mark.claim("te-2.19", 3244)
 def test_an_input_and_a_gradient_that_are_already_quantized(device):
     layer, (x, grad), splits = make(device, bias=False), batch(device), torch.tensor(SIZES, device=device)
@@ -383,8 +399,8 @@ class Operations(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", [None, "delayed", "current", "block", "mxfp8", "nvfp4"])
-def test_launches_do_not_depend_on_the_number_of_experts(device, name, monkeypatch):
+@pytest.mark.parametrize("name, stored", [(None, False), *itertools.product(RECIPES, (False, True))])
+def test_launches_do_not_depend_on_the_number_of_experts(device, name, stored, monkeypatch):
     launches, counts = [], []
     original = runner.Program.__init__
 
@@ -402,7 +418,8 @@ def test_launches_do_not_depend_on_the_number_of_experts(device, name, monkeypat
     monkeypatch.setattr(runner.Program, "__init__", counted)
     runner.clear_cache()
     for groups in (2, 8):
-        layer, recipe = make(device, groups), name and RECIPES[name]()
+        with te.quantized_model_init(stored, recipe := name and RECIPES[name]()):
+            layer = make(device, groups)
         splits, (x, grad) = torch.full((groups,), ROWS // groups, device=device), batch(device)
         for _ in range(2):
             launches.clear()
