@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tek.pytorch import backward_pass
 from tek.pytorch.capture import Session, capture
 from tek.pytorch.device import is_dense
+from tek.pytorch.parallel.data import is_resharded
 from tek.pytorch.tensor.base import FLOAT_TYPES, plain
 
 #: The weight gradient's GEMM, given its type, bias, addend and output.
@@ -99,6 +100,11 @@ class _Job(NamedTuple):
         self._replace(task=None)._run(mains if session.graph else [x if x is None else x.clone() for x in mains])
 
     def __call__(self) -> None:
+        if not self.fused and any(map(is_resharded, self.parts)):
+            raise RuntimeError(
+                "FSDP has resharded the weight, and would never see this gradient; accepted with delay_wgrad_compute: "
+                "backward_dw before FSDP reshards and reduces"
+            )
         if any(operand._version != version for operand, version in self.operands):
             raise RuntimeError("a layer's input or gradient was changed in place; accepted: a change after backward_dw")
         self._run(self._mains())

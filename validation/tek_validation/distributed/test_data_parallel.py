@@ -403,6 +403,22 @@ def test_shards_that_cannot_agree_are_refused(ranks):
         assert "Ranks disagree" in outcome.error, outcome
 
 
+def late_gradient(rank, quantized):
+    recipe, place = recipe_named("current"), {"params_dtype": sharding.dtype_on(rank.device), "device": rank.device}
+    make = functools.partial(te.Linear, WIDTH, WIDTH, delay_wgrad_compute=True, **place)
+    model = shard(build(make, recipe, quantized), rank.mesh(dp=rank.size))
+    sharding.step(model, recipe, *replicas.batch(rank, WIDTH, WIDTH, 0))
+    with pytest.raises(RuntimeError, match="FSDP has resharded the weight"):
+        model.backward_dw()
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.parametrize("quantized", [False, True], ids=["plain", "quantized"])
+@pytest.mark.full
+def test_a_gradient_that_comes_after_resharding_is_refused(ranks, quantized):
+    ranks.run(late_gradient, quantized)
+
+
 def master_slices(rank, name, apart):
     """As Megatron's distributed optimizer: slices begin anywhere, and a rank may have none of a weight."""
     recipe, make = recipe_named(name), replicas.linear(rank, 272)

@@ -28,6 +28,12 @@ def local(x: Any) -> Any:
     return getattr(x, "_local_tensor", x)
 
 
+def is_resharded(weight: Any) -> bool:
+    """Whether it is a gathered weight whose memory FSDP has freed."""
+    copies = getattr(getattr(weight, "_sharding", None), "copies", {"": weight})
+    return any(x.numel() and not x.untyped_storage().nbytes() for x in copies.values())
+
+
 def divided_like(parameter: Any, own: Tensor) -> Tensor:
     """This rank's tensor as the shard of a DTensor, if the parameter is one."""
     if not is_divided(parameter):
