@@ -157,7 +157,7 @@ class GroupedCaster:
             return [stacked_copy(weights, side, self.spec) for side in ("row",) * row + ("col",) * col]
         shape, copies = (len(members), *members[0].shape), [stacked_copy(weights, "row", self.spec)]
         if col and self.spec.symmetric:
-            copies.append(transposed(self.spec, copies[0], *shape[1:], shape[0]))
+            copies.append(transposed(self.spec, copies[0], shape[1], shape[2], shape[0]))
         elif col:
             copies += self.cast_weights(stacked_values(copies[0], self.spec, shape, torch.float32), False, True)
         return copies[not row :]

@@ -33,7 +33,7 @@ def operand(x: Any, name: str) -> Tensor:
 def unshared(x: Tensor, *buffers: Tensor | None) -> Tensor:
     """x, or a copy if a caller's buffer lies over it: that may be written before the last GEMM has read x."""
     for buffer in buffers:
-        if buffer is not None and torch._C._is_alias_of(x, buffer):
+        if buffer is not None and torch._C._is_alias_of(x, buffer):  # type: ignore[attr-defined]
             apart = x.is_contiguous() and not -buffer.nbytes < buffer.data_ptr() - x.data_ptr() < x.nbytes
             if not apart:
                 return x.clone()
