@@ -167,12 +167,13 @@ def dense(
 
 
 def grouped_quantizers(quantizers: QuantizerSet, groups: int) -> QuantizerSet:
-    """`checked_quantizers` for that many groups. Only a quantizer with state must have been made for them."""
-    for role in ("x", "kernel", "dgrad"):
-        if isinstance(member := getattr(quantizers, role, None), DelayedScaleQuantizer) and member.n_groups != groups:
-            raise ValueError(
-                f"the {role} quantizer's n_groups is {member.n_groups}; accepted: {groups}, one for each group"
-            )
+    """`checked_quantizers` for that many groups. A state must be for that many, once any `shard_map` has divided it."""
+    if isinstance(quantizers, QuantizerSet):
+        for role in ("x", "kernel", "dgrad"):
+            member = getattr(quantizers, role)
+            if isinstance(member, DelayedScaleQuantizer) and (held := member.n_groups and len(member.scale)) != groups:
+                raise ValueError(f"the {role} quantizer's n_groups is {held}; accepted: {groups}, one for each group")
+        quantizers = grouped.regrouped(quantizers, groups)
     return checked_quantizers(quantizers)
 
 

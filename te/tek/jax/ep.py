@@ -22,6 +22,7 @@ from tek.jax.exchange import Axes, Runs, exchange, plan_traffic
 from tek.jax.moves import Routes, merge, spread
 from tek.jax.placement import on_any_mesh
 from tek.jax.private import legacy_mesh
+from tek.jax.quantize.tensor import static
 from tek.jax.runner import run
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.permute import INDEX_MAP, Layout
@@ -129,9 +130,11 @@ def ep_bootstrap(
     `max_num_sms` is a hint, which XLA's collectives do not take.
     """
     roles, worlds = sharding.global_mesh_resource(), sorted({sharding.get_num_devices_in_mesh(), jax.process_count()})
+    if count("world_size", world_size) > 1 and not sharding.is_mesh_available():
+        raise ValueError(f"world_size is {world_size} and no mesh is active; accepted: 1, or a call under jax.set_mesh")
     if sharding.is_mesh_available() and roles.ep_resource is None:
         raise ValueError("ep_resource is None; accepted: a MeshResource that names the mesh's expert axis")
-    if count("world_size", world_size) not in worlds:
+    if world_size not in worlds:
         raise ValueError(f"world_size is {world_size}; accepted: the active mesh's devices or the processes, {worlds}")
     if count("rank", rank, 0) >= world_size:
         raise ValueError(f"rank is {rank}; accepted: 0 to {world_size - 1}")
@@ -150,6 +153,15 @@ def ep_bootstrap(
 def ep_finalize() -> None:
     """Forget the bootstrap, if there was one."""
     _group.set_global(None)
+
+
+def check_bootstrap(ep_size: int, **sizes: int) -> None:
+    """Refuse sizes other than those of the last bootstrap, under its mesh."""
+    ranks, settings = _bootstrapped()
+    known = settings._asdict() | {"ep_size": ranks.expert_size}
+    for name, size in (sizes | {"ep_size": ep_size}).items():
+        if size != known[name]:
+            raise ValueError(f"{name} is {size!r}; accepted: {known[name]}, as at ep_bootstrap")
 
 
 def _bootstrapped() -> tuple[Ranks, _Settings]:
@@ -173,12 +185,15 @@ class EpLayerConfig:
         count("dispatch_output_per_expert_alignment", self.dispatch_output_per_expert_alignment, 0)
 
 
-class EpHandle(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class EpHandle:
     """The way back from one dispatch. Each array's first dimension is the rank."""
 
     row_id_map: jax.Array
     out: Runs
     back: Runs
+    capacity: int = static()
 
 
 def _check_config(cfg: Any) -> None:
@@ -225,14 +240,15 @@ def ep_dispatch(
         traffic = plan_traffic(*gathered(counts, ranks), capacity, cfg.dispatch_output_per_expert_alignment or 1)
         sent = spread("index", x, Routes(found["row_id_map"]), found["used"], weights)
         received = (exchange(rows, traffic.out, traffic.back, ranks.expert, capacity) for rows in sent)
-        handle = EpHandle(found["row_id_map"], traffic.out, traffic.back)
+        handle = EpHandle(found["row_id_map"], traffic.out, traffic.back, capacity)
         return jax.tree.map(lambda x: x[None], (*received, handle, traffic.sizes, traffic.wanted[None]))
 
     def dispatch(*arrays: jax.Array) -> Any:
         return ranks.each(on_rank, own, own)(*(x.reshape(total, x.shape[-1]) for x in arrays))
 
     own = PartitionSpec(ranks.axes or None)
-    specs = own, own, EpHandle(own, *[Runs(own, own, own, own)] * 2), own, own  # type: ignore[arg-type]
+    runs: Any = Runs._make([own] * 4)
+    specs = own, own, EpHandle(own, runs, runs, capacity), own, own  # type: ignore[arg-type]
     return on_any_mesh(dispatch, _explicit(specs), tokens, ids, weights)
 
 
@@ -263,8 +279,10 @@ def ep_combine(
     if not isinstance(handle_mem, EpHandle) or handle_mem.row_id_map.shape[:2] != (ranks.visible, cfg.top_k):
         raise TypeError(f"handle_mem is {handle_mem!r:.200}; accepted: the handle that ep_dispatch gave for this cfg")
     integers("token_counts", token_counts, ranks.visible, ranks.local_experts(settings.num_experts))
-    rows, each = shaped("expert_out", expert_out, ranks.visible, "capacity", "hidden"), handle_mem.row_id_map.shape[2]
+    # XLA's ragged collective checks no offset, so with fewer rows it would read and write past them.
+    rows = shaped("expert_out", expert_out, ranks.visible, handle_mem.capacity, "hidden")
     check_floats(expert_out=rows)
+    each = handle_mem.row_id_map.shape[2]
     given = num_local_tokens if isinstance(num_local_tokens, Sequence) else (num_local_tokens,)
     lead = [count("num_local_tokens", size, 0) for size in given]
     if not lead or math.prod(lead) not in (each, each * ranks.visible):
@@ -272,8 +290,9 @@ def ep_combine(
     lead[0] *= ranks.visible if math.prod(lead) == each else 1
 
     def on_rank(rows: jax.Array, handle: EpHandle) -> jax.Array:
-        row_id_map, out, back = jax.tree.map(lambda x: x[0], handle)
-        return merge("index", exchange(rows[0], back, out, ranks.expert, row_id_map.size, fill), Routes(row_id_map))
+        way = jax.tree.map(lambda x: x[0], handle)
+        returned = exchange(rows[0], way.back, way.out, ranks.expert, way.row_id_map.size, fill)
+        return merge("index", returned, Routes(way.row_id_map))
 
     def combine(rows: jax.Array, handle: EpHandle) -> jax.Array:
         return ranks.each(on_rank, own, own)(rows, handle).reshape(*lead, rows.shape[2])

@@ -6,6 +6,7 @@ never written down unquantized.
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,15 @@ from tek_kernels.quantize import Output
 #: `x`, `kernel` and those of `bias`, `probs`, `second_kernel` and `second_bias` in use.
 Operands = dict[str, jax.Array]
 Sets = tuple[QuantizerSet, ...]
+
+
+def regrouped(quantizers: QuantizerSet, groups: int) -> QuantizerSet:
+    """The set as a shard sees it, which holds the state of its own groups."""
+    members = {role: getattr(quantizers, role) for role in ("x", "kernel", "dgrad")}
+    changed: dict[str, Any] = {
+        role: replace(q, n_groups=groups) for role, q in members.items() if isinstance(q, Quantizer)
+    }
+    return replace(quantizers, **changed)
 
 
 def _rounded(function: Rounding, x: jax.Array, side: str, sizes: jax.Array | None) -> jax.Array:

@@ -3,7 +3,6 @@
 import functools
 import math
 import sys
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +15,11 @@ from tek.jax import grouped, sharding
 from tek.jax.activation import activation, kernel_of, parts_of
 from tek.jax.checks import count, number, shaped
 from tek.jax.dense import check_floats, grouped_quantizers
-from tek.jax.ep import Ranks, gathered, overflow_fill
+from tek.jax.ep import Ranks, check_bootstrap, gathered, overflow_fill
 from tek.jax.exchange import exchange, plan_traffic
 from tek.jax.moves import Routes, merge, spread
 from tek.jax.placement import on_any_mesh, spec_of
-from tek.jax.quantize.quantizer import Quantizer, QuantizerSet, noop_quantizer_set
+from tek.jax.quantize.quantizer import QuantizerSet, noop_quantizer_set
 from tek.jax.quantize.tensor import LogicalAxes
 from tek.jax.router import ScoreFunction, balance, route, router_of
 from tek.jax.runner import run
@@ -28,7 +27,7 @@ from tek_kernels.permute import MASK_MAP, Layout
 from tek_kernels.plan import round_up
 from tek_kernels.router import Router
 
-__all__ = ["get_moe_recv_capacity_per_rank", "moe"]
+__all__ = ["get_moe_recv_capacity_per_rank", "moe", "record_ep_bootstrap_signature_for_moe"]
 
 _ALIGN_SIZE = 128
 
@@ -61,6 +60,19 @@ def get_moe_recv_capacity_per_rank(
     return min(round_up(math.ceil(even * recv_capacity_factor), align), worst)
 
 
+def record_ep_bootstrap_signature_for_moe(
+    num_experts: int, max_tokens_per_rank: int, recv_capacity_per_rank: int, hidden_dim: int, ep_size: int
+) -> None:
+    """MaxText calls this after `ep_bootstrap`, which has kept the sizes already. So they are only compared."""
+    check_bootstrap(
+        ep_size,
+        num_experts=num_experts,
+        max_tokens_per_rank=max_tokens_per_rank,
+        recv_capacity_per_rank=recv_capacity_per_rank,
+        hidden_dim=hidden_dim,
+    )
+
+
 class _Experts(NamedTuple):
     """What the expert axis divides."""
 
@@ -69,15 +81,6 @@ class _Experts(NamedTuple):
     wi_bias: jax.Array | None
     wo_bias: jax.Array | None
     sets: tuple[QuantizerSet, ...]
-
-
-def _regrouped(quantizers: QuantizerSet, groups: int) -> QuantizerSet:
-    """The set as a rank sees it, which holds the state of its own experts."""
-    members = {role: getattr(quantizers, role) for role in ("x", "kernel", "dgrad")}
-    changed: dict[str, Any] = {
-        role: replace(q, n_groups=groups) for role, q in members.items() if isinstance(q, Quantizer)
-    }
-    return replace(quantizers, **changed)
 
 
 class _Block(NamedTuple):
@@ -94,7 +97,7 @@ class _Block(NamedTuple):
 
     def _mlp(self, x: jax.Array, sizes: jax.Array, probs: Any, experts: _Experts) -> jax.Array:
         wi, wo, wi_bias, wo_bias, sets = experts
-        sets, parts = tuple(_regrouped(q, len(wi)) for q in sets), parts_of((self.gate, "linear"))
+        sets, parts = tuple(grouped.regrouped(q, len(wi)) for q in sets), parts_of((self.gate, "linear"))
         first, second = (
             grouped.layer_of(x, kernel, bias, sizes, q, self.ranks.expert)
             for kernel, bias, q in ((wi, wi_bias, sets[0]), (wo, wo_bias, sets[1]))
@@ -155,8 +158,8 @@ def _across(block: _Block, x: jax.Array, gate: jax.Array, bias: Any, experts: _E
 def _placed(x: jax.Array, names: LogicalAxes) -> jax.Array:
     """Constrain the dimensions whose names resolve. The default names have a meaning only under Flax's rules."""
     linen, known = sys.modules.get("flax.linen"), {None, *sharding.get_sharding_map_logic_axis_to_mesh_axis()}
-    if not (linen and linen.get_logical_axis_rules()):
-        names = [name if name in known else None for name in names or ()]
+    if names and len(names) == x.ndim and not (linen and linen.get_logical_axis_rules()):
+        names = [name if name in known else None for name in names]
     if not any(spec := sharding.resolve_logical_axes(names, x.ndim) or ()):
         return x
     return sharding.with_sharding_constraint(x, PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in spec)))

@@ -130,6 +130,8 @@ class Quantizer:
         `splits` of a ragged matrix, and is empty for stacked ones.
         """
         spec, seed, inputs = self.spec, self.stochastic_rounding_rng_state, self._state_inputs()
+        if groups is None and self.n_groups and inputs:
+            raise ValueError(f"n_groups is {self.n_groups}; accepted: None, for delayed scaling of a single tensor")
         axes, results = () if spec.row_scaled else axes, Results()
         measure, cast = (AMAX, QUANTIZE) if groups is None else (GROUPED_AMAX, GROUPED_QUANTIZE)
         unseeded = spec.stochastic and seed is None

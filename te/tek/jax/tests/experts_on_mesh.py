@@ -20,6 +20,7 @@ import tek.jax as te
 from tek.common.recipe import NVFP4BlockScaling
 from tek.jax import cuda, ep, exchange
 from tek.jax import permutation as p
+from tek.jax.moe import record_ep_bootstrap_signature_for_moe
 from tek.jax.router import fused_moe_aux_loss, fused_topk_with_score_function
 from tek.jax.tests import experts, support
 from tek.jax.tests.experts import EXPERTS, TOPK, block, passes, sets, step, weights
@@ -225,6 +226,8 @@ def guards():
     dispatch = functools.partial(jax.eval_shape, lambda: ep.ep_dispatch(config, ids, x, x[:, :TOPK], 9))
     refused = {"world_size": 3, "rank": 8, "num_experts": 6, "hidden_dim": 0}
     limits = {"max_tokens_per_rank": 5, "recv_capacity_per_rank": 8, "hidden_dim": 16, "max_token_dtype": jnp.bfloat16}
+    with pytest.raises(ValueError, match="world_size is 8 and no mesh is active"):
+        ep.ep_bootstrap(**good)
     with jax.set_mesh(mesh_of("data")[0]):
         with pytest.raises(ValueError, match="ep_resource is None"):
             ep.ep_bootstrap(**good)
@@ -238,6 +241,13 @@ def guards():
                 ep.ep_bootstrap(**good | {name: value})
                 with pytest.raises((TypeError, ValueError), match="^(tokens has|recv_capacity_per_rank is)"):
                     dispatch()
+            ep.ep_bootstrap(**good)
+        record_ep_bootstrap_signature_for_moe(8, 6, 9, HIDDEN, ep_size=4)
+        with pytest.raises(ValueError, match="ep_size is 8; accepted: 4"):
+            record_ep_bootstrap_signature_for_moe(8, 6, 9, HIDDEN, ep_size=8)
+        rows, _, handle, counts, _ = dispatch()
+        with pytest.raises(ValueError, match=r"expert_out has shape \(8, 8, 32\); accepted: \[8, 9, hidden\]"):
+            jax.eval_shape(lambda *own: ep.ep_combine(config, *own[:2], own[2][:, :8], 48), handle, counts, rows)
         ep.ep_finalize()
         with pytest.raises(RuntimeError, match="ep_bootstrap first"):
             dispatch()
@@ -339,6 +349,25 @@ def transformed():
     expect_one_device(found, step(*arguments))
 
 
+def in_a_stage():
+    """In a pipeline's `shard_map`, a stage shares no amax with the other, whose input is larger."""
+    arguments, own = (weights(TOKENS), sets(DELAYED)), functools.partial(block, ep_axis="e")
+
+    def stage(*stacked):
+        return jax.tree.map(lambda leaf: leaf[None], own(*jax.tree.map(lambda leaf: leaf[0], stacked)))
+
+    def function(arrays, quantizers):
+        first = jax.tree.map(jax.lax.stop_gradient, (arrays | {"x": 9 * arrays["x"]}, quantizers))
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), first, (arrays, quantizers))
+        specs = dict.fromkeys(arrays, P("t", "e")) | {"gate_kernel": P("t")}, P("t", "e")
+        results = jax.shard_map(stage, in_specs=specs, out_specs=P("t", "e"))(*stacked)
+        return jax.tree.map(lambda leaf: leaf[1], results)
+
+    with jax.set_mesh(mesh_of("orthogonal")[0]), te.autocast(mesh_resource=te.MeshResource(pp_resource="t")):
+        found = jax.jit(functools.partial(passes, function))(*arguments)
+    expect_one_device(found, step(*arguments))
+
+
 def on_mock_gpus():
     """One GPU compiles the block for eight."""
     jax.config.update("mock_num_gpu_processes", 8)
@@ -382,6 +411,7 @@ FULL = {
     "shard_map": by_hand,
     "shard_map-unchecked": functools.partial(by_hand, check_vma=False),
     "transformed": transformed,
+    "in-a-stage": in_a_stage,
     "stochastic": stochastic,
     "module": module,
     "module-with-mesh": functools.partial(module, legacy=True),

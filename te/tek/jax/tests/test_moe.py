@@ -112,6 +112,23 @@ def test_the_module():
     assert_same(found, jax.jit(functools.partial(block, **options))(params | {"x": x}, sets(DELAYED)))
 
 
+def test_quantizers_with_no_state_may_count_other_groups():
+    """MaxText counts the tokens' groups once for each replica."""
+    fp8 = {"fwd_dtype": jnp.float8_e4m3fn, "bwd_dtype": jnp.float8_e4m3fn}
+    make = functools.partial(
+        te.quantize.QuantizerFactory.create_set, 1, te.quantize.ScalingMode.MXFP8_1D_SCALING, **fp8
+    )
+    tokens, kernels = make(n_groups=16), make(n_groups=8)
+    mixed = te.quantize.QuantizerSet(x=tokens.x, kernel=kernels.kernel, dgrad=tokens.dgrad)
+    found, usual = (jax.jit(block).lower(weights(), (q, q)).as_text() for q in (mixed, kernels))
+    assert found == usual
+
+
+def test_a_plain_layer_refuses_the_state_of_groups():
+    with pytest.raises(ValueError, match="n_groups is 8; accepted: None"):
+        jax.eval_shape(lambda x: te.dense.dense(x, x, quantizer_set=sets(DELAYED)[0]), jnp.ones((4, 4)))
+
+
 def test_the_activation_is_written_only_in_copies():
     program = str(jax.make_jaxpr(functools.partial(passes, block))(weights(), sets(CURRENT)))
     assert program.count("scaled_activation swiglu current") == 2 and program.count("grouped_quantize") == 4
@@ -152,6 +169,7 @@ def test_without_torch():
         ({}, {"num_experts_per_tok": 9}, "topk is 9"),
         ({}, {"activation_type": "nothing"}, "activation_type has 'nothing'"),
         ({}, {"recv_capacity_per_rank": 0}, "recv_capacity_per_rank is 0"),
+        ({}, {"input_axes": ("batch", "embed")}, r"axes are \('batch', 'embed'\); accepted: one for each dimension"),
         ({}, {"sets": sets(DELAYED, 4)}, "n_groups is 4; accepted: 8"),
         ({}, {"sets": sets(None)[0]}, "accepted: two QuantizerSets"),
     ],
