@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tek_kernels import worker
 from tek_kernels.cache import cache_dir
 from tek_kernels.hardware import why_no_kernels
+from tek_kernels.miscompiled import has_wrong_reduction
 from tek_kernels.plan import Array, Launch, Plan, map_bundle
 
 _TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int64": "i64", "int32": "i32"}
@@ -145,6 +146,8 @@ def _compile(variant: Variant) -> Binary:
         compiled = triton.compile(source, target=GPUTarget("cuda", variant.arch, 32), options=options)
     if compiled.metadata.profile_scratch_size:
         raise RuntimeError(f"{variant.kernel} needs memory for Triton's profiler, which no runner provides")
+    if triton.__version__.startswith("3.6.") and has_wrong_reduction(compiled.asm.get("ttgir", "")):
+        raise RuntimeError(f"Triton {triton.__version__} compiles a reduction of {variant.kernel} wrongly")
     ptx, shared, scratch = compiled.asm["ptx"], compiled.metadata.shared, compiled.metadata.global_scratch_size
     parameters = (*(name for name in names.values() if name in types), *[DESCRIPTORS] * bool(scratch))
     hidden = ptx[ptx.index(".entry") :].partition(")")[0].count(".param") - len(parameters)
