@@ -171,7 +171,8 @@ class Planner:
         source = groups.dtype, groups.ragged, groups.activation, groups.interleave, mixed, paired, together
         ahead = tile.ahead if self.arch and not (mixed or groups.interleave) else 0
         rounded = rounded and groups.activation is not None
-        return Job(self.spec, *source, rounded, measuring, tile.rows, tile.cols, tile.run, ahead, tile.late, self.arch)
+        run = 1 if (mixed or groups.interleave) and not together else tile.run  # see `miscompiled`
+        return Job(self.spec, *source, rounded, measuring, tile.rows, tile.cols, run, ahead, tile.late, self.arch)
 
     def _across(self, job: Job) -> int:
         width = self.groups.width

@@ -89,12 +89,9 @@ def mla_rope_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """Reads x once, and the tables from L2. Rows are shuffled as in `load_tile`."""
-    # Scalar loads spread a warp over rows. Shuffled, a block's rows then skip a bit of the lane, which Triton 3.6's
-    # reductions do not allow for: the column copy would get wrong scales.
-    TOGETHER: tl.constexpr = RUN if LANES > 1 else 1
-    RUNS: tl.constexpr = TILE_ROWS // TOGETHER
+    RUNS: tl.constexpr = TILE_ROWS // RUN
     row0, col0 = tile_index(PASS) // across * TILE_ROWS, tile_index(PASS) % across * TILE_COLS
-    row = (row0 + tl.arange(0, TILE_ROWS) % RUNS * TOGETHER + tl.arange(0, TILE_ROWS) // RUNS)[:, None]
+    row = (row0 + tl.arange(0, TILE_ROWS) % RUNS * RUN + tl.arange(0, TILE_ROWS) // RUNS)[:, None]
     angles = (row // rows_per_position).to(tl.int64) * ROTARY
     starts = x + row.to(tl.int64) * COLS, cos + angles, sin + angles, row < rows
     vector = col0 // LANES + tl.arange(0, TILE_COLS)[None, :] // LANES
@@ -106,7 +103,7 @@ def mla_rope_kernel(
         else:
             turned = _rotated(starts, col0, (COLS, WIDTH, ROTARY, LANES), TILE_COLS, ARCH)
         tile = tl.where(inside & ~plain, turned, tile)
-    if TOGETHER > 1:
+    if RUN > 1:
         tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, RUNS, TILE_COLS)), (1, 0, 2)), (TILE_ROWS, TILE_COLS))
     outputs = out, row_data, row_scale, row_amax, col_data, col_scale, col_amax, dbias_parts
     sizes, state = (rows, COLS, stored_rows, stored_cols), (scale, seed, origin, amax_t, amax)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.plan import MAX_DIM, Array, Plan, check_inputs
@@ -38,6 +38,6 @@ def plan_rope(options: Latent, inputs: Mapping[str, Array], arch: int) -> Plan:
     rows, cols = matrix.shape
     sizes = {"rows": rows, "rows_per_position": max(rows // max(positions, 1), 1)}
     constants = {"COLS": cols, "WIDTH": width, "ROTARY": rotary, "TRANSPOSED": options.transposed}
-    constants["LANES"] = math.gcd(8, width // 2, rotary // 2)
+    constants["LANES"] = lanes = math.gcd(8, width // 2, rotary // 2)
     producer = Producer("tek_kernels.mla.kernel:mla_rope_kernel", "mla", matrix, tuple(reads), sizes, constants)
-    return plan_output(producer, options.output, inputs, arch)
+    return plan_output(replace(producer, scattered=lanes == 1), options.output, inputs, arch)

@@ -43,6 +43,7 @@ class Producer:
     constants: Mapping[str, Any] = field(default_factory=dict)
     multiples: tuple[str, ...] = ()
     halves: bool = False  # where the constant `PAIRED` says so, a program makes a tile in each half of the columns
+    scattered: bool = False  # it loads no two adjacent columns at once, so rows get no runs: see `miscompiled`
 
 
 def output_state(output: Output, matrix: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -61,7 +62,7 @@ def _launch(
     down, across = cdiv(height, tile.rows), cdiv(width, tile.cols) // (1 + paired)
     constants = {
         "PASS": replace(step, late=tile.late),
-        "RUN": tile.run,
+        "RUN": 1 if producer.scattered else tile.run,
         "AHEAD": tile.ahead,
         "ARCH": arch,
         **tile.constants,

@@ -130,13 +130,14 @@ def plan_merge_cast(options: MergeCast, inputs: Mapping[str, Array], arch: int) 
     lead, constants = packed.shape[:-1], _part_constants(rope, inputs)
     matrix = Array((math.prod(lead), rope.packed_width), packed.dtype)
     check_inputs("rope", inputs, reads | output_state(options.output, matrix, inputs))
-    runs = (size for name in "QKV" for size in (constants[name].width, constants[name].rotary // 2))
+    lanes = math.gcd(8, *(size for name in "QKV" for size in (constants[name].width, constants[name].rotary // 2)))
     producer = Producer(
         "tek_kernels.rope.producer:rope_merge_cast_kernel",
         "rope",
         matrix,
         tuple(reads),
         sizes={"tokens": matrix.shape[0], **_numbering(rope, lead, inputs)},
-        constants={**constants, "LANES": math.gcd(8, *runs)},
+        constants={**constants, "LANES": lanes},
+        scattered=lanes == 1,
     )
     return plan_output(producer, options.output, inputs, arch)
