@@ -65,7 +65,8 @@ class Layer(NamedTuple):
     def forward(self, copies: list[Tensor], weight: Tensor, bias: Any, addend: Tensor | None) -> tuple[Any, ...]:
         """y, and what to save of x and of the weight."""
         (x, weight, bias), weight_saved = self.operands(copies, weight, bias)
-        return self.multiply(x, weight, bias, addend), self.kept(copies), weight_saved
+        y = self.q.fprop.multiply(x, weight, (*self.lead, self.n), self.k, self.dtype, bias, addend)
+        return y, self.kept(copies), weight_saved
 
     def grad_caster(self) -> Any:
         unused = self.x_dtype is None and self.weight_dtype is None
@@ -81,18 +82,15 @@ class Layer(NamedTuple):
         row, col = self.x_dtype is not None, self.weight_dtype is not None
         return self.grad_caster().produce(source, inputs, row, col, False, self.bias_dtype)
 
-    def dgrad_operands(self, weight: Tensor) -> tuple[Any, Tensor]:
-        """The GEMM of x's gradient, and its second operand, from what was saved of the weight."""
-        q = self.q
-        if not q.backward_override:
-            return q.dgrad, weight
-        restorer = q.weight if q.backward_override == "dequantized" else IDENTITY
+    def overridden(self, weight: Tensor) -> tuple[Any, Tensor]:
+        """Under `backward_override`, the GEMM of x's gradient and its second operand, from the saved weight."""
+        restorer = self.q.weight if self.q.backward_override == "dequantized" else IDENTITY
         return UNQUANTIZED.dgrad, restorer.restore(plain(weight, "weight"), self.n, self.k, self.dtype)
 
     def input_gradient(self, grads: list[Tensor], weight: Tensor, addend: Tensor | None = None) -> Any:
         if self.x_dtype is None:
             return None
-        gemm, weight = self.dgrad_operands(weight)
+        gemm, weight = self.overridden(weight) if self.q.backward_override else (self.q.dgrad, weight)
         return gemm.multiply(grads[0], weight, (*self.lead, self.k), self.n, self.x_dtype, None, addend)
 
     def parameter_gradients(self, grads: list[Tensor], x: Tensor, joins: bool = False) -> tuple[Any, Any]:
@@ -160,7 +158,10 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | No
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     layer, (x, weight) = ctx.layer, ctx.saved_tensors
-    return *layer.gradients(layer.cast_grad(grad), x, weight), grad if ctx.adds else None, None
+    grads, added = layer.cast_grad(grad), grad if ctx.adds else None
+    if type(layer) is not Layer:  # it orders its GEMMs around its collectives
+        return *layer.gradients(grads, x, weight), added, None
+    return layer.input_gradient(grads, weight), *layer.parameter_gradients(grads, x), added, None
 
 
 _backward_once = once_differentiable(_backward)

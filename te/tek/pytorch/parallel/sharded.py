@@ -56,12 +56,16 @@ class _Sharded(Layer):
     own_lead: tuple[int, ...]  # of this rank's share of the tokens
     own_m: int
 
+    def forward(self, copies: list[Tensor], weight: Tensor, bias: Any, addend: Tensor | None) -> tuple[Any, ...]:
+        (x, weight, bias), weight_saved = self.operands(copies, weight, bias)
+        return self.multiply(x, weight, bias, addend), self.kept(copies), weight_saved
+
     def _reduce(self, partial: Tensor) -> comm.Pending:
         return (comm.reduce_scatter if self.sequence else comm.all_reduce)(partial, self.group)
 
     def _chunked_operands(self, weight: Tensor) -> tuple[Any, Tensor]:
-        """`dgrad_operands`, with a frozen weight's copy made once for all chunks."""
-        gemm, weight = self.dgrad_operands(weight)
+        """The GEMM of x's gradient and its second operand, with a frozen weight's copy made once for all chunks."""
+        gemm, weight = self.overridden(weight) if self.q.backward_override else (self.q.dgrad, weight)
         return (gemm.gemm, gemm.column_copy(weight, self.n, self.k)) if type(gemm) is Frozen else (gemm, weight)
 
 
