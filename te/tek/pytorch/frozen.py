@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tek.pytorch.casting import CachingCaster, Caster, Multiplies, Quantizers, parts_of
+from tek.pytorch.compiled.recorder import recorder
 from tek.pytorch.mixed import Split
 from tek.pytorch.tensor.base import QuantizedTensor
 from tek.pytorch.tensor.packed import transposed
@@ -30,6 +31,8 @@ class Frozen:
     def __init__(self, caster: Any, gemm: Multiplies, parts: Sequence[Tensor]) -> None:
         self._caster, self.gemm, self._parts, self.restore = caster, gemm, parts, caster.restore
         self._columns = getattr(caster, "_fresh", caster)
+        # Autograd watches only the first part. A recorded call is replayed on later versions.
+        self._versions = [] if recorder.active else [(part, part._version) for part in parts[1:]]
         # A cached copy has the scale of an earlier call, and its memory is held anyway.
         self._transposes = type(caster) is CachingCaster and bool(self._columns.state)
 
@@ -44,6 +47,10 @@ class Frozen:
     def column_copy(self, saved: Tensor, rows: int, cols: int) -> Tensor:
         if self._transposes:
             return transposed(self._columns.spec, saved, rows, cols)
+        if any(part._version != version for part, version in self._versions):
+            raise RuntimeError(
+                "a frozen weight was modified by an inplace operation; accepted: after the backward pass"
+            )
         matrix = torch.cat([saved, *self._parts[1:]]) if len(self._parts) > 1 else _values(saved)
         return self._columns.cast(matrix, rows, cols, False, True, None)[0]
 
@@ -58,12 +65,15 @@ def _values(weight: Tensor) -> Tensor:
 def for_frozen(q: Quantizers, weight: Tensor) -> Quantizers:
     """Quantizers for a frozen weight whose input needs a gradient.
 
-    A quantizer that may not repeat itself, being a user's own or stochastic, still makes both copies at once.
+    A quantizer that may not repeat itself, being a user's own or stochastic, still makes both copies at once. So does
+    a weight of `inference_mode`, which autograd cannot save.
     """
     caster = getattr(q.weight, "_caster_of_values", q.weight)
     fresh: Any = getattr(caster, "_fresh", caster)
     delayed = type(fresh) is Caster and fresh.state
     if q.backward_override or not (delayed or (_repeats(fresh) and any(fresh.forms))):
         return q
-    frozen = Frozen(caster, q.dgrad, parts_of(weight))
+    if any(map(Tensor.is_inference, parts := parts_of(weight))):
+        return q
+    frozen = Frozen(caster, q.dgrad, parts)
     return q._replace(weight=frozen, dgrad=frozen)

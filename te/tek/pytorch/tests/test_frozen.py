@@ -37,6 +37,21 @@ def test_a_frozen_weight_keeps_nothing_and_gives_the_same_bits(device, kind, mod
     assert module == "LayerNormMLP" or {x.data_ptr() for x in saved} <= own
 
 
+@pytest.mark.parametrize("part", ["a_weight", "b_weight"])
+def test_a_write_before_the_backward_pass_is_refused(device, part):
+    layer, (x, grad) = build(delayed(), device, MODULES["parts"], enabled=False).requires_grad_(False), batch(device)
+    y = inside(delayed(), layer)(x.requires_grad_())
+    layer.get_parameter(part).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(grad)
+
+
+def test_a_weight_of_inference_mode_gives_its_input_a_gradient(device):
+    with torch.inference_mode():
+        loaded = make_layer(device).requires_grad_(False)
+    assert_same(*(step(layer, delayed(), *batch(device))["x"] for layer in (loaded, make_layer(device))))
+
+
 def test_a_cached_frozen_weight_keeps_its_scale_and_no_column_copy(device, recipe):
     frozen, trained = make_layer(device).requires_grad_(False), make_layer(device)
     for index, first in enumerate((True, False, False)):
