@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -50,8 +50,17 @@ class _Normalization(NormOp):
         super().__setstate__(state)
         self._mark_parallel()
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._mark_parallel()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._mark_parallel()
+
     def _mark_parallel(self) -> None:
-        """Copies and `to_empty` make parameters without their attributes."""
+        """Copies, `to_empty` and loading with `assign` make parameters without their attributes."""
         for parameter in self.parameters() if getattr(self, "sequence_parallel", None) is not None else ():
             mark(parameter, sequence_parallel=self.sequence_parallel)
 

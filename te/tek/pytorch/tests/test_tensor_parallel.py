@@ -1,6 +1,7 @@
 """What tensor parallelism does in one process. `tek_validation.distributed` has the checks across ranks."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -43,10 +44,15 @@ def marks(model):
     return {name: (*p.shape, *(getattr(p, mark, None) for mark in names)) for name, p in model.named_parameters()}
 
 
-@pytest.mark.parametrize("way", ["built", "copied", "meta"])
+@pytest.mark.parametrize("way", ["built", "copied", "meta", "emptied", "assigned"])
 def test_parameters_are_shards_and_say_so(way):
     options = {"tp_size": 2, "set_parallel_mode": True, "sequence_parallel": True, "qk_norm_type": "RMSNorm"}
-    layer = te.TransformerLayer(32, 48, 4, 2, activation="swiglu", device=way if way == "meta" else "cpu", **options)
+    make = functools.partial(te.TransformerLayer, 32, 48, 4, 2, activation="swiglu", **options)
+    layer = make(device="cpu" if way in ("built", "copied") else "meta")
+    if way == "assigned":
+        layer.load_state_dict(make(device="cpu").state_dict(), assign=True)
+    if way == "emptied":
+        layer.to_empty(device="cpu")
     layer = copy.deepcopy(layer) if way == "copied" else layer
     if way == "meta":
         for module in layer.to_empty(device="cpu").modules():
