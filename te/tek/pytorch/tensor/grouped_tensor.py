@@ -81,7 +81,7 @@ class GroupedTensor(GroupedTensorStorage, Tensor):  # type: ignore[misc]
 
     def expand_as(self, other: Tensor) -> Tensor:
         """DDP's way to a parameter's gradient accumulator is `p.expand_as(p).grad_fn`, which must cost nothing."""
-        return StraightThrough.apply(self, GroupedTensor.copy) if other is self else super().expand_as(other)
+        return aten.alias(self) if other is self else super().expand_as(other)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
