@@ -404,6 +404,34 @@ def test_quantized_weights(ranks, recipe):
     ranks.run(stored, recipe)
 
 
+def boundary(rank, name):
+    """A result that is divided has the whole one's scale."""
+
+    def call(model, x):
+        x = x.clone()
+        x.register_hook(seen.append)
+        seen.append(y := model(x, fp8_output=True, fp8_grad=True))
+        return y.dequantize()
+
+    with scheme_of(rank, "sequence") as options:
+        for mode in ("column", "row"):
+            (pair, sizes), seen = linear_pair(rank, mode, options), []
+            recipe, data = RECIPES[name](), batch(rank, 16, *sizes)
+            pair.expected(recipe, *data, call)
+            pair.found(recipe, *data, call)
+            scales = [x._scale_inv if name == "current" else x._amax_rowwise for x in seen]
+            assert len(scales) == 4 and not any(x._quantizer.with_amax_reduction for x in seen)
+            expected, found = (dict(zip("yx", part, strict=True)) for part in (scales[:2], scales[2:]))
+            expect_close(rank, found, expected, 2 * budget(rank, recipe, WIDTH * rank.size))
+
+
+@pytest.mark.worlds(2)
+@pytest.mark.parametrize("recipe", ["current", "nvfp4"])
+@pytest.mark.full
+def test_quantized_outputs_and_gradients(ranks, recipe):
+    ranks.run(boundary, recipe)
+
+
 def sequential(rank, name, scheme, kind):
     def make(divided):
         common = {"device": rank.device, "dtype": sharding.dtype_on(rank.device)}
@@ -422,8 +450,8 @@ def sequential(rank, name, scheme, kind):
 
     with scheme_of(rank, scheme):
         pair = Pair(make(False), make(True), rank.group, (None, None) if scheme == "tensor" else (0, 0))
-        names = [name for name, _ in pair.part.named_parameters()]
-        compare(rank, pair, name, (64, WIDTH, WIDTH), 1, partial=() if scheme == "tensor" else (names[0], names[-1]))
+        names = [name for name, _ in pair.part.named_parameters()]  # only the norm's gradient is left to be summed
+        compare(rank, pair, name, (64, WIDTH, WIDTH), 1, partial=() if scheme == "tensor" else names[:1])
 
 
 @pytest.mark.worlds(2)

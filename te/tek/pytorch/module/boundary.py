@@ -9,6 +9,7 @@ from torch import Tensor
 from tek.pytorch.compiled import ops
 from tek.pytorch.handle import handle_of
 from tek.pytorch.mode import MODES, run_while_tracing, untraced
+from tek.pytorch.parallel.shared import Shared
 from tek.pytorch.state import SLOTS, LayerState
 from tek.pytorch.tensor import Float8CurrentScalingQuantizer
 from tek.pytorch.tensor.base import QuantizedTensor, StraightThrough, plain
@@ -20,12 +21,16 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 
 
 def _quantize(x: Tensor, state: LayerState, key: str, slot: str) -> Any:
-    used = getattr(state.caster(MODES[key], slot, x.device), "used", None)
-    if used:
+    caster = state.caster(MODES[key], slot, x.device)
+    if used := getattr(caster, "used", None):
         used()
     quantizer = state.public_quantizer(key, slot, x.device)
+    if pooled := type(caster) is Shared and not (MODES[key].scheme.factory or caster.spec.row_scaled):
+        quantizer.with_amax_reduction, quantizer.amax_reduction_group = True, state.divisions[0].group
     with quantizer._only(True, False):
         result = quantizer.quantize(x)
+    if pooled:  # a later write is one rank's affair
+        result._quantizer.with_amax_reduction, result._quantizer.amax_reduction_group = False, None
     if used:
         # Later writes, such as autograd's sums, must neither reach the module's slot nor saturate at its scale.
         result.update_quantizer(Float8CurrentScalingQuantizer(result._fp8_dtype, x.device, columnwise=False))

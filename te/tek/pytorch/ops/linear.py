@@ -42,6 +42,8 @@ class Linear(FusedOperation):
         )
         parallel = {"tensor_parallel": tensor_parallel_mode == "column", "tensor_parallel_group": tensor_parallel_group}
         super().__init__([linear, Bias(out_features, device=device, dtype=dtype, **parallel)] if bias else [linear])
+        if bias and tensor_parallel_mode == "row" and linear.sequence_parallel:
+            self.basic_ops[1]._sum_gradient_over(linear.tp_group)  # TE's is whole, so its users do not sum it
         self._mirror()
         self.register_load_state_dict_post_hook(_mirror_loaded)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from tek.pytorch.module import checks
 from tek.pytorch.onnx import functional
 from tek.pytorch.ops.builtin import WithParameters, empty_parameter
+from tek.pytorch.parallel import comm
 from tek.pytorch.parallel.tensor import SharedByCopies, ranks_of_op, share_of
 from tek.pytorch.tensor.base import plain
 from tek.pytorch.unquantized import IDENTITY
@@ -15,6 +16,9 @@ from tek.pytorch.unquantized import IDENTITY
 
 class Bias(WithParameters):
     """Adds a learned vector along the last dimension. After a linear op, the GEMM adds it."""
+
+    #: The group whose ranks each add it to their own tokens, and sum its gradient.
+    _summed_over: Any = None
 
     def __init__(
         self,
@@ -34,6 +38,9 @@ class Bias(WithParameters):
         self.bias = empty_parameter((self.local_size,), dtype, device)
         torch.nn.init.zeros_(self.bias)
 
+    def _sum_gradient_over(self, group: Any) -> None:
+        self._shared_group, self._summed_over, self._direct = SharedByCopies(group), group, False
+
     def reset_parameters(self) -> None:
         self._materialize()
         torch.nn.init.zeros_(self.bias)
@@ -45,7 +52,7 @@ class Bias(WithParameters):
         return ("bias",)
 
     def _part(self) -> str:
-        return "bias"
+        return "bias" if self._direct else ""
 
     def _run(self, x: Tensor) -> Tensor:
         bias = self.bias
@@ -60,4 +67,4 @@ class Bias(WithParameters):
     def op_backward(self, ctx: Any, grad_output: Tensor) -> tuple[Tensor, tuple[Tensor]]:
         grad = plain(grad_output, "the gradient")
         sums = IDENTITY.cast(grad, grad.shape[:-1].numel(), grad.shape[-1], False, False, self.bias.dtype)
-        return grad_output, (sums[0],)
+        return grad_output, (sums[0] if self._direct else comm.all_reduce(sums[0], self._summed_over).wait(),)
