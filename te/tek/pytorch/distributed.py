@@ -101,7 +101,10 @@ class _Twice:
         values = [next(remaining) if is_tensor else x for is_tensor, x in self._constants]
         args, kwargs = tree_unflatten(values, self._arguments)
         outputs, self.structure = tree_flatten(self._function(*args, **kwargs))
-        return tuple(outputs)
+        if torch.is_grad_enabled():
+            return tuple(outputs)
+        # The reentrant form would become the `grad_fn` of a returned parameter, and its backward pass would never end.
+        return tuple(x.detach() if isinstance(x, torch.nn.Parameter) else x for x in outputs)
 
     def __call__(self, *tensors: Tensor) -> tuple[Any, ...]:
         if self.structure is None:

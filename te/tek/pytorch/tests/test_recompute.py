@@ -246,3 +246,12 @@ def test_a_tracker_refuses_what_would_mix_streams():
         with pytest.raises(error, match=message):
             call()
     assert list(tracker.get_states()) == ["a"] and tracker.seeds_ == {5}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_returned_bias_stays_a_leaf_and_gets_its_gradient(device, reentrant):
+    layer = te.Linear(8, 8, return_bias=True, device=device)
+    y, bias = checkpoint(layer, torch.ones(4, 8, device=device, requires_grad=True), use_reentrant=reentrant)
+    assert layer.bias.is_leaf
+    (y + bias).sum().backward()
+    assert_same(layer.bias.grad, torch.full_like(layer.bias, 4))
