@@ -5,6 +5,7 @@ Load it with `-p tek_validation.plugin`. docs/validate.md says how to write a ch
 
 import json
 import os
+import re
 from collections.abc import Generator
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--suite", choices=("quick", "full"), default="quick", help="`full` adds the tests marked full")
     group.addoption("--tek-events", type=Path, metavar="FILE", help="stream results to FILE as JSON lines")
     group.addoption("--tek-no-gpu", default="", metavar="REASON", help="skip the tests marked gpu, for this reason")
+    parser.addini("also_quick", "patterns for the ids of `full` checks to run all the same", "linelist")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,8 +53,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("suite") == "quick":
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        kept = re.compile("|".join(config.getini("also_quick")) or "(?!)")
+        slow = {item for item in items if item.get_closest_marker("full") and not kept.match(check_id(item.nodeid))}
+        config.hook.pytest_deselected(items=[item for item in items if item in slow])
+        items[:] = [item for item in items if item not in slow]
     for item in items:
         if item.get_closest_marker("gpu") and (why := config.getoption("tek_no_gpu") or gpus.find_driver().why_no_gpu):
             item.add_marker(pytest.mark.skip(reason=why))
