@@ -15,12 +15,13 @@ __all__ = [
     "cudnn_attention",
     "gpu_triton",
     "in_trace_of",
+    "is_staging",
     "legacy_mesh",
     "lower_with_devices",
     "notes_on",
     "same_trace",
     "tile_indices",
-    "transformations_inside",
+    "traces_inside",
     "untyped_shards",
 ]
 
@@ -30,14 +31,18 @@ def lower_with_devices(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
-def transformations_inside(x: core.Tracer) -> list[str]:
-    """The transformations whose functions close over x, innermost first: "scan", "checkpoint", "BatchTrace"..."""
-    names, trace = [], core.trace_ctx.trace
+def traces_inside(x: core.Tracer) -> list[core.Trace]:
+    """The transformations whose functions close over x."""
+    traces, trace = [], core.trace_ctx.trace
     while trace is not None and trace is not x._trace:
-        frame = getattr(trace, "frame", None)
-        names.append(frame.debug_info.traced_for.split()[0] if frame else type(trace).__name__)
+        traces.append(trace)
         trace = getattr(trace, "parent_trace", None)
-    return names
+    return traces
+
+
+def is_staging(trace: core.Trace) -> bool:
+    """Whether it records a program, as `jit`, `scan`, `cond` and `checkpoint` do, which may then run many times."""
+    return hasattr(trace, "frame")
 
 
 _notes: dict[int, dict[Any, Any]] = {}

@@ -1,6 +1,7 @@
 """What the modules share: the state of their quantizers, and how they declare parameters."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from tek.jax.fused import Dense
 from tek.jax.placement import on_any_mesh, spec_of
 from tek.jax.quantize import NVTE_FP8_COLLECTION_NAME, QuantizerFactory, QuantizerSet
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer
-from tek.jax.quantize.reuse import for_one_use, outermost
+from tek.jax.quantize.reuse import for_one_use
 
 Initializer = Callable[..., Any]
 Axes = Sequence[str | None]
@@ -74,19 +75,37 @@ class TransformerEngineBase(nn.Module):
                 part: self.variable(collection, f"{prefix}{postfix}_{part}", getattr, quantizer, part).value
                 for part in ("scale", "amax_history")
             }
-            outer = self._as_applied(collection)
-            state = {part: outermost(x, outer.get(f"{prefix}{postfix}_{part}")) for part, x in state.items()}
+            for part, x in state.items():
+                outer = self._before_lifting(collection).get(f"{prefix}{postfix}_{part}")
+                if isinstance(outer, jax.core.Tracer) and jax.typeof(outer) == jax.typeof(x):
+                    state[part] = outer
             stored[member] = replace(quantizer, **state)
         return for_one_use(replace(fresh, **stored)) if stored else fresh
 
     @nn.nowrap
-    def _as_applied(self, collection: str) -> Mapping[str, Any]:
-        """This module's variables as `apply` was given them, outside any lifted transformations."""
-        roots = [module for module in nn.module._context.module_stack if module is not None and not module.path]
-        found: Any = roots[-1].variables.get(collection, {}) if roots else {}
-        for name in self.path:
+    def _before_lifting(self, collection: str) -> Mapping[str, Any]:
+        """This module's variables as they were outside the lifted transformations that only pass them on.
+
+        Only there can the uses in several calls of such a transformation meet.
+        """
+        assert self.scope is not None
+        root = self.scope.root
+        for module in reversed(nn.module._context.module_stack):
+            if not root.path or module is None or module.scope is None:
+                break
+            outer = module.scope.root
+            if self.path[: len(outer.path)] == outer.path and _barriers(outer) == _barriers(root):
+                root = outer
+        found: Any = root.variables().get(collection, {})
+        for name in self.path[len(root.path) :]:
             found = found.get(name, {})
         return found
+
+
+def _barriers(scope: Any) -> int:
+    """How many lifted transformations around a scope may change its variables, or like `nn.jit` keep their trace."""
+    lifts = re.findall(r"(\w*)\(", "/".join(scope.debug_path))
+    return sum(name not in ("remat", "scan", "cond", "switch", "vmap") for name in lifts)
 
 
 class Labelled(nn.LogicallyPartitioned):

@@ -2,7 +2,8 @@
 
 The next state travels back as a gradient, and JAX adds the gradients of a value that is used twice. So each use takes
 a branch of the state, and leaves another branch for the next use. Where branches meet, next states are merged.
-A loop has one branch for all its iterations, so that one has a type whose gradients JAX combines by their maximum.
+A staged function has one branch for all its runs: a loop's iterations, or the calls of what `jit` or `remat` has traced
+once. So that branch has a type whose gradients JAX combines by their maximum.
 """
 
 import weakref
@@ -15,15 +16,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from tek.jax.arrays import JAX
-from tek.jax.private import in_trace_of, notes_on, same_trace, transformations_inside
+from tek.jax.private import in_trace_of, is_staging, notes_on, same_trace, traces_inside
 from tek.jax.quantize.quantizer import DelayedScaleQuantizer, QuantizerSet
 
 #: A scale and an amax history.
 State = tuple[jax.Array, jax.Array]
-
-#: Transformations that run their function once, and those that Flax traces anew for each call.
-_ONCE = {"jit", "checkpoint", "cond", "switch", "BatchTrace", "JVPTrace", "LinearizeTrace", "JaxprTrace"}
-_UNCACHED = {"checkpoint", "cond", "switch", "scan"}
 
 
 @jax.custom_vjp
@@ -79,10 +76,10 @@ def _branched(quantizer: DelayedScaleQuantizer) -> DelayedScaleQuantizer:
     state = scale, history = quantizer.scale, quantizer.amax_history
     if not isinstance(scale, jax.core.Tracer) or not same_trace(scale, history):
         return quantizer
-    inside, mesh = transformations_inside(scale), jax.sharding.get_abstract_mesh()
+    inside, mesh = traces_inside(scale), jax.sharding.get_abstract_mesh()
     if inside and mesh.manual_axes != jax.typeof(scale).sharding.mesh.manual_axes:
         return quantizer  # the state comes from outside a `shard_map`, where its type differs
-    notes, looped = notes_on(scale), not _ONCE.issuperset(inside)
+    notes, looped = notes_on(scale), any(map(is_staging, inside))
     if "spare" in notes and notes["history"]() is history:
         state = notes["spare"]
     with in_trace_of(scale):
@@ -101,16 +98,6 @@ def for_one_use(quantizers: QuantizerSet) -> QuantizerSet:
         if isinstance(quantizer := getattr(quantizers, role), DelayedScaleQuantizer)
     }
     return replace(quantizers, **branched) if branched else quantizers
-
-
-def outermost(value: jax.Array, outer: Any) -> jax.Array:
-    """`outer`, if `value` is what a transformation's function was given for it, and may close over it instead.
-
-    Only there can uses in several calls of the transformation meet. `jit` keeps what it traces, and so may not.
-    """
-    if isinstance(outer, jax.core.Tracer) and outer is not value and jax.typeof(outer) == jax.typeof(value):
-        return outer if _UNCACHED.issuperset(transformations_inside(outer)) else value
-    return value
 
 
 @jax.custom_vjp

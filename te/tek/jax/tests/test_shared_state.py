@@ -54,7 +54,20 @@ def on_shards(variables, factors):
     return jax.shard_map(scanned, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(variables, factors)
 
 
+def calls_of(transform):
+    """JAX traces the function once, and reuses that for the other calls."""
+
+    def calls(variables, factors):
+        function = transform(lambda factor: once(variables, factor))
+        return sum(function(factor) for factor in factors)
+
+    return calls
+
+
 WAYS = {
+    "jit": calls_of(jax.jit),
+    "checkpoint": calls_of(jax.checkpoint),
+    "vmap-of-nn.remat": lambda v, f: jax.vmap(Repeated("remat").apply, (None, 0))(v, f[None])[0],
     "applies": lambda variables, factors: sum(once(variables, factor) for factor in factors),
     "lax.scan": scanned,
     "lax.scan-in-jit": jax.jit(scanned),
@@ -63,6 +76,7 @@ WAYS = {
     "fori_loop": lambda v, f: jax.lax.fori_loop(0, 3, lambda i, total: total + once(v, f[i]), jnp.zeros_like(X)),
     **{f"nn.{how}": Repeated(how).apply for how in ("scan", "remat", "scan-remat", "cond")},
 }
+QUICK = "applies", "jit", "lax.scan", "nn.scan"
 
 
 def two_steps(model, variables, factors):
@@ -78,7 +92,7 @@ def start():
     return variables, two_steps(Repeated().apply, variables, FACTORS)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way if way in QUICK else pytest.param(way, marks=pytest.mark.full) for way in WAYS])
 def test_every_way_of_repeating_a_layer_gives_the_state_of_plain_calls(start, way):
     variables, expected = start
     largest = 4 * np.abs(X).max()
@@ -91,6 +105,29 @@ def test_every_way_of_repeating_a_layer_gives_the_state_of_plain_calls(start, wa
 def test_a_loop_of_no_iterations_leaves_a_fresh_state(start):
     grads = two_steps(scanned, start[0], FACTORS[:0])
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(grads[STATE]))
+
+
+def test_a_state_that_the_model_replaces_is_the_one_used(start):
+    """Its scale is so small that every code is 0."""
+
+    def vanishing(collections):
+        return jax.tree.map(lambda x: jnp.full_like(x, 2.0**-30), collections)
+
+    class Holder(nn.Module):
+        def setup(self):
+            self.block = Block()
+
+    class Replacing(nn.Module):
+        @nn.compact
+        def __call__(self, bound):
+            mapped = nn.map_variables(nn.remat(Block), STATE, vanishing)(name="block")
+            return mapped(0, 1)[0], bound(0, 1)[0]
+
+    def outputs(variables):
+        return Replacing().apply(variables, Holder().bind(variables | {STATE: vanishing(variables[STATE])}).block)
+
+    with te.autocast(True, RECIPE):
+        assert not np.any(jax.jit(outputs)(start[0]))
 
 
 def test_without_jit(start):
