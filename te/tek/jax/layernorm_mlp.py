@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tek.jax.activation import ActivationType
-from tek.jax.cpp_extensions import CollectiveOpSet, noop_collective_op_set
+from tek.jax.cpp_extensions import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from tek.jax.fused import Dense, Tokens, mlp
 from tek.jax.layernorm import normalization
 from tek.jax.quantize.quantizer import QuantizerSet, noop_quantizer_set
@@ -55,9 +55,8 @@ def layernorm_mlp(
             raise ValueError(f"{name} is a {type(pair).__name__}{size}; accepted: one for each of the two layers")
     if not all(isinstance(ops, CollectiveOpSet) for ops in collective_op_sets):
         raise TypeError(f"collective_op_sets is {collective_op_sets!r}; accepted: two CollectiveOpSets")
-    if collective_op_sets[0].forward.is_reduce_scatter or collective_op_sets[1].forward.is_all_gather:
-        accepted = "ALL_GATHER or NONE, then REDUCE_SCATTER or NONE"
-        raise ValueError(f"collective_op_sets is {collective_op_sets!r}; accepted: {accepted}")
+    useful = zip(collective_op_sets, (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER), strict=True)
+    collectives = [ops if ops.forward is op else noop_collective_op_set for ops, op in useful]
     norm = normalization(gamma, beta, norm_type, zero_centered_gamma, epsilon)
     x = with_sharding_constraint_by_logical_axes(jnp.asarray(x), norm_input_axes)
     first, second = (
@@ -70,5 +69,5 @@ def layernorm_mlp(
         Tokens(norm_input_axes, dot_1_input_axes, not transpose_batch_sequence),
         (ffn1_ckpt_name, ffn2_ckpt_name),
     )
-    options: Any = {"hidden_axes": dot_2_input_axes, "names": names, "collectives": collective_op_sets}
+    options: Any = {"hidden_axes": dot_2_input_axes, "names": names, "collectives": collectives}
     return mlp(x, norm, first, second, activation_type, activation_params, tokens, **options)[0]

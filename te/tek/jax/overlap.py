@@ -24,7 +24,14 @@ from tek.jax.gemm import Copy, Gemm, matmul
 from tek.jax.partition import Problem
 from tek.jax.primitive import bind, partitioned, without_mesh
 from tek.jax.product import Axes, axes_of, division_of, product, summed_over, turned
-from tek.jax.sharding import active_mesh, axis_names, get_mesh_axis_size, global_mesh_resource, with_sharding_constraint
+from tek.jax.sharding import (
+    active_mesh,
+    axis_names,
+    context_axes,
+    get_mesh_axis_size,
+    global_mesh_resource,
+    with_sharding_constraint,
+)
 from tek_kernels import choices, host
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.layout import scale_array
@@ -44,7 +51,7 @@ class Overlap(NamedTuple):
     def divided(self, x: jax.Array, dims: Sequence[int]) -> jax.Array:
         """An array whose tokens are the dimensions `dims`, with its sequence over these axes."""
         entries: list[Any] = [PartitionSpec.UNCONSTRAINED] * x.ndim
-        entries[dims[self.sequence]] = axis_names(global_mesh_resource().cp_resource, self.axes)
+        entries[dims[self.sequence]] = context_axes() + self.axes
         return with_sharding_constraint(x, PartitionSpec(*entries))
 
     def scattered(self, spec: PartitionSpec) -> PartitionSpec:
@@ -58,10 +65,12 @@ def overlap_of(ops: CollectiveOpSet, tokens: tuple[int, ...], batch_first: bool)
     """None where there is no collective to overlap."""
     mesh, roles = active_mesh(), global_mesh_resource()
     axes = tuple(name for name in axis_names(roles.tpsp_resource) if mesh.shape.get(name, 1) > 1)
-    if ops.forward.is_none or not axes or not tokens:
+    if not isinstance(ops.forward, CollectiveOp) or ops.forward.is_none or not axes or not tokens:
         return None
+    if ops != CollectiveOpSet.create(ops.forward):  # only the transpose has a place in the backward pass
+        ops = CollectiveOpSet(ops.forward, CollectiveOp.NONE)
     sequence = int(batch_first and len(tokens) > 1)
-    if mesh.manual_axes or tokens[sequence] % get_mesh_axis_size(axis_names(roles.cp_resource, axes)):
+    if mesh.manual_axes or tokens[sequence] % get_mesh_axis_size(context_axes() + axes):
         choices.record("jax", "collective GEMM", "plain GEMM", "it is inside shard_map, or the sequence is uneven")
         return None
     return Overlap(ops, axes, get_mesh_axis_size(axes), tokens, sequence)

@@ -10,6 +10,7 @@ from tek.jax.quantize.tensor import LogicalAxes
 from tek.jax.sharding import (
     active_mesh,
     axis_names,
+    context_axes,
     get_mesh_axis_size,
     global_mesh_resource,
     resolve_logical_axes,
@@ -33,7 +34,7 @@ class Tokens(NamedTuple):
             return resolve_logical_axes(names, x.ndim)
         tokens: list[Any] = [
             axis_names(roles.dp_resource, roles.fsdp_resource) or _FREE,
-            axis_names(roles.cp_resource, sequence) or None if roles.tpsp_resource or roles.cp_resource else _FREE,
+            axis_names(context_axes(), sequence) or (None if roles.tpsp_resource else _FREE),
         ]
         if x.ndim != 3:
             tokens = [_FREE] * (x.ndim - 1)

@@ -214,6 +214,16 @@ def get_active_resource_axis(resource_name: str) -> MeshAxis:
     return None if is_mesh_available() and get_mesh_axis_size(axis) == 1 else axis
 
 
+def context_axes() -> tuple[str, ...]:
+    """The axes along which layers divide their tokens: those of `cp_resource`, if each is in the active mesh, they have
+    several devices, and no other role that divides activations has one of them."""
+    roles, shape = global_mesh_resource(), active_mesh().shape
+    axes = axis_names(roles.cp_resource)
+    taken = axis_names(roles.dp_resource, roles.fsdp_resource, roles.tp_resource, roles.tpsp_resource)
+    usable = all(name in shape and name not in taken for name in axes)
+    return axes if usable and get_mesh_axis_size(axes) > 1 else ()
+
+
 def lax_paral_op(x: Any, ops: Callable[..., Any], mesh_resource: MeshAxis, mesh: Any, **kwargs: Any) -> Any:
     """A collective such as `jax.lax.psum` along the axis `mesh_resource`, inside `shard_map`. None does nothing."""
     return ops(x, mesh_resource, **kwargs) if _sizes(mesh_resource, mesh) else x

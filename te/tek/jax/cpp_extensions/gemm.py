@@ -6,8 +6,6 @@ Without them, XLA derives the same collectives from the shardings, but runs each
 from dataclasses import dataclass
 from enum import Enum
 
-from tek.common.checks import choice
-
 
 class CollectiveOp(Enum):
     NONE = 0
@@ -27,25 +25,18 @@ class CollectiveOp(Enum):
         return self is CollectiveOp.NONE
 
 
-_TRANSPOSES = CollectiveOp.NONE, CollectiveOp.REDUCE_SCATTER, CollectiveOp.ALL_GATHER
-
-
 @dataclass(frozen=True)
 class CollectiveOpSet:
     forward: CollectiveOp
     backward: CollectiveOp
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.forward, CollectiveOp):
-            raise TypeError(f"forward is {self.forward!r}; accepted: a CollectiveOp")
-        choice("backward", self.backward, dict.fromkeys((_TRANSPOSES[self.forward.value], CollectiveOp.NONE)))
 
     @staticmethod
     def create(forward_collective_op: CollectiveOp) -> "CollectiveOpSet":
         """A forward collective with its transpose."""
         if not isinstance(forward_collective_op, CollectiveOp):
             raise TypeError(f"forward_collective_op is {forward_collective_op!r}; accepted: a CollectiveOp")
-        return CollectiveOpSet(forward_collective_op, _TRANSPOSES[forward_collective_op.value])
+        transposes = CollectiveOp.NONE, CollectiveOp.REDUCE_SCATTER, CollectiveOp.ALL_GATHER
+        return CollectiveOpSet(forward_collective_op, transposes[forward_collective_op.value])
 
 
 noop_collective_op_set = CollectiveOpSet.create(CollectiveOp.NONE)

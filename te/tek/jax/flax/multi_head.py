@@ -61,7 +61,7 @@ def token_axes(module: Any, *features: str | None, outer: bool = False) -> Axes 
     With no roles there are none, since a constraint would then gather whatever the caller has divided.
     """
     names = sharding.SEQLEN_AXES, sharding.SEQLEN_TP_AXES
-    if sharding.global_mesh_resource().cp_resource:
+    if sharding.context_axes():
         names = sharding.SEQLEN_CP_AXES, sharding.SEQLEN_CP_TP_AXES
     if not any(divides([name]) for name in (sharding.BATCH_AXES, names[1], sharding.HEAD_AXES)):
         return None
@@ -290,7 +290,7 @@ class MultiHeadAttention(nn.Module):
             *self._head_counts(),
             attn_mask_type=mask_type,
             window_size=window,
-            context_parallel_axis="" if step or in_shard else sharding.global_mesh_resource().cp_resource or "",
+            context_parallel_axis="" if step or in_shard else sharding.context_axes(),
             scale_factor=1 / math.sqrt(self.head_dim) if self.scale_attn_logits else 1.0,
             transpose_batch_sequence=bool(self.transpose_batch_sequence),
             **{name: getattr(self, name) for name in (*shared, "score_mod", "score_mod_bprop")},

@@ -219,6 +219,29 @@ def collective_gemm(block, name, kind=AUTO, order=1, fsdp=False, tokens=128, hid
         assert "all-to-all" not in found, found
 
 
+def any_pair_of_collectives():
+    """They are hints, so those that make no sense for a layer change no value."""
+    x, weights = normal(2, 8, 16), (normal(16, 1, 16), normal(16, 16, seed=1))
+    twice = CollectiveOpSet(CollectiveOp.ALL_GATHER, CollectiveOp.ALL_GATHER)
+
+    def loss(x, sets):
+        y = layernorm_mlp(x, np.ones(16, np.float32), None, weights, None, "rmsnorm", collective_op_sets=sets)
+        return jnp.square(dense(y, weights[1], None, ((2,), (0,)), collective_op_set=twice)).sum()
+
+    expected = jax.jit(jax.grad(loss), static_argnums=1)(x, (GATHER, SCATTER))
+    with jax.set_mesh(mesh_of(t=2)), te.autocast(mesh_resource=te.MeshResource(tpsp_resource="t")):
+        assert_close(jax.jit(jax.grad(loss), static_argnums=1)(x, (SCATTER, twice)), expected, 1e-5)
+
+
+def unusable_context_axes():
+    """A layer leaves its tokens whole if the axis is not in the mesh, or has another role."""
+    model, x = te.flax.TransformerLayer(16, 16, 2, enable_relative_embedding=False), normal(8, 2, 16)
+    for roles in ({"cp_resource": "absent", "tp_resource": "t"}, {"cp_resource": "t", "dp_resource": "t"}):
+        with jax.set_mesh(mesh_of(t=2)), te.autocast(mesh_resource=te.MeshResource(**roles)):
+            run = functools.partial(model.init_with_output, jax.random.key(0), deterministic=True)
+            assert jax.eval_shape(run, x)[0].shape == x.shape
+
+
 def as_one_of_two_processes(port, index):
     """Each has four devices, and every step of a ring crosses between them."""
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -320,6 +343,8 @@ FULL = {
     "gemm-explicit": partial(collective_gemm, two_layers, "current", EXPLICIT),
     "gemm-split-blocks": partial(collective_gemm, two_layers, "mx", tokens=64, rings=False),
     **{f"mlp-{name}": partial(collective_gemm, fused_mlp, name) for name in ("plain", "delayed", "mx")},
+    "any-pair-of-collectives": any_pair_of_collectives,
+    "unusable-context-axes": unusable_context_axes,
     "mlp-fsdp": partial(collective_gemm, fused_mlp, "current", fsdp=True),
 }
 

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tek.jax import cuda
-from tek.jax.cpp_extensions import CollectiveOp, CollectiveOpSet
 from tek.jax.tests import context_on_mesh
 from tek.jax.tests.context_on_mesh import CHECKS, FULL
 from tek.jax.tests.support import python_on_cpus
@@ -50,8 +49,3 @@ def test_the_rings_compile_for_eight_gpus():
     command = [sys.executable, "-c", f"import {_MODULE} as checks; checks.on_mock_gpus()"]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert child.returncode == 0, child.stderr[-3000:]
-
-
-def test_a_backward_collective_must_be_the_transpose():
-    with pytest.raises(ValueError, match=r"backward is <CollectiveOp.ALL_GATHER: 1>; accepted: <CollectiveOp.REDUCE"):
-        CollectiveOpSet(CollectiveOp.ALL_GATHER, CollectiveOp.ALL_GATHER)
