@@ -1,6 +1,7 @@
 """The options of the maps, and of the moves that follow them."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from tek_kernels.plan import MAX_DIM
 
@@ -18,10 +19,9 @@ class Layout:
     label = "map"
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rows <= MAX_DIM:
-            raise ValueError(f"num_out_tokens is {self.rows}; accepted: 0 to {MAX_DIM}")
-        if not 1 <= self.align <= 2**16:
-            raise ValueError(f"align_size is {self.align}; accepted: 1 to {2**16}")
+        for name, value, least, most in ("num_out_tokens", self.rows, 0, MAX_DIM), ("align_size", self.align, 1, 2**16):
+            if not (isinstance(value, Integral) and least <= value <= most):
+                raise ValueError(f"{name} is {value}; accepted: an integer from {least} to {most}")
         if self.align > 1 and not self.counted:
             raise ValueError(f"align is {self.align}; accepted without counted: 1")
 

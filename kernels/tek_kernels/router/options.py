@@ -1,6 +1,7 @@
 """The options of the router and of the balance loss."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 SCORES = "softmax", "sigmoid", "sqrtsoftplus"
 #: A program holds all of a token's experts at once.
@@ -23,6 +24,9 @@ class Router:
     def __post_init__(self) -> None:
         if self.score not in SCORES:
             raise ValueError(f"score_function is {self.score!r}; accepted: {', '.join(SCORES)}")
+        for name, value in ("topk", self.topk), ("num_groups", self.groups), ("group_topk", self.group_topk):
+            if not isinstance(value, Integral):  # 2.0 equals 2, so its plan would be cached for both
+                raise TypeError(f"{name} is {value!r}; accepted: an integer")
 
     @property
     def label(self) -> str:

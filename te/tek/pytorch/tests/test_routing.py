@@ -238,6 +238,8 @@ def test_a_cuda_graph_replays_with_other_routings(device, block):
     "call, message",
     [
         (lambda x, p, m: route(p, 9), "topk is 9; accepted: 1 to 8"),
+        (lambda x, p, m: route(p, 7.0), "topk is 7.0; accepted: an integer"),
+        (lambda x, p, m: te.moe_permute(x, m, 1013.0), "num_out_tokens is 1013.0; accepted: an integer"),
         (lambda x, p, m: route(p, score="tanh"), "score_function is 'tanh'"),
         (lambda x, p, m: route(p, groups=(3, 1)), "num_groups is 3"),
         (lambda x, p, m: route(p, groups=(None, 1)), "num_groups is None"),
