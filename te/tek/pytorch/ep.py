@@ -127,9 +127,8 @@ def _quantizer(name: str, recipe: Recipe | None, role: str, width: int) -> MXFP8
 class EpBuffer(Addressable):
     """The routes of one layer's dispatch, kept for its combination. Batches that are under way at once each need one.
 
-    Each expert's rows are padded with zeros to a multiple of `alignment`. After a dispatch, `tokens_per_expert` holds
-    those padded counts, and `total_recv_tokens` how many rows this rank would have needed to drop none. The recipes
-    send the tokens, and the gradient of the combination, as MXFP8.
+    Each expert's rows are padded with zeros to a multiple of `alignment`. The recipes send the tokens, and the gradient
+    of the combination, as MXFP8.
     """
 
     def __init__(
@@ -158,9 +157,23 @@ class EpBuffer(Addressable):
         self.combine_bwd_quant_recipe = combine_bwd_quant_recipe
         self._forward = _quantizer("dispatch_fwd_quant_recipe", dispatch_fwd_quant_recipe, "x", hidden_dim)
         self._backward = _quantizer("combine_bwd_quant_recipe", combine_bwd_quant_recipe, "grad", hidden_dim)
-        zeros = torch.zeros(num_local_experts + 1, dtype=torch.int64, device=resolve_device(device))
-        self.device, self.tokens_per_expert, self.total_recv_tokens = zeros.device, zeros[1:], zeros[:1]
+        self._empty = torch.empty(0, dtype=torch.int64, device=resolve_device(device))
+        self.device = self._empty.device
         self._routes: Routes | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Routes hold a process group, which cannot be copied."""
+        return super().__getstate__() | {"_routes": None}
+
+    @property
+    def tokens_per_expert(self) -> Tensor:
+        """How many rows each local expert got in the last dispatch, with their padding."""
+        return _tally(self, self._empty, "counts", self.num_local_experts)
+
+    @property
+    def total_recv_tokens(self) -> Tensor:
+        """How many rows this rank would have needed in the last dispatch to drop none."""
+        return _tally(self, self._empty, "needed", 1)
 
     @property
     def eager(self) -> bool:
@@ -197,6 +210,12 @@ class EpBuffer(Addressable):
             wanted = f"{dtype} {shape} on {self.device}"
             raise ValueError(f"{name} is {x.dtype} {tuple(x.shape)} on {x.device}; accepted: {wanted}")
         return x
+
+
+@compilable(lambda buffer, like, name, length: Result((length,), like.dtype, smooth=False))
+def _tally(buffer: EpBuffer, like: Tensor, name: str, length: int) -> Tensor:
+    """An op, since a compiled graph would read a plain attribute before it ran the dispatch that sets it."""
+    return like.new_zeros(length) if buffer._routes is None else getattr(buffer._routes, name).clone()
 
 
 def _current(buffer: EpBuffer) -> _Context:
@@ -238,8 +257,7 @@ def _dispatch(
     )
     facts = {"top_k": buffer.top_k, "hidden_dim": x.shape[1], "payload": buffer._forward and buffer._forward.dtype}
     agree(context.group, "ep_dispatch", **facts, **sizes._asdict(), dtype=dtype, needs_grad=_differentiated(x, weights))
-    routes = Routes(context.group, sizes, ids)
-    buffer._routes, buffer.tokens_per_expert, buffer.total_recv_tokens = routes, routes.counts, routes.needed
+    buffer._routes = routes = Routes(context.group, sizes, ids)
     return *Dispatch.apply(x, weights.float(), routes, buffer._forward, outs), routes.counts
 
 
@@ -288,7 +306,7 @@ def ep_combine(
     """The unweighted sum of each token's rows of `expert_out`, on the rank that it came from.
 
     The result has `num_local_tokens` rows, by default `max_tokens_per_rank`, with zeros after the tokens. The gradient
-    of `expert_out` is a `GroupedTensor` if the buffer has a recipe for it, and otherwise is written to `grad_out`.
+    of `expert_out` is a `GroupedTensor` if the buffer has a recipe for it, and otherwise is copied to `grad_out`.
     """
     count = buffer.max_tokens_per_rank if num_local_tokens is None else num_local_tokens
     return _combine(buffer, expert_out, count, grad_out)

@@ -18,13 +18,10 @@ def _into(buffer: Tensor | None, x: Tensor) -> Tensor:
     return x if buffer is None else buffer.detach().copy_(x.view(buffer.shape))
 
 
-def _delivered(
-    routes: Routes, x: Tensor, weights: Tensor | None, quantizer: MXFP8Quantizer | None, out: Tensor | None
-) -> list[Tensor]:
+def _delivered(routes: Routes, x: Tensor, weights: Tensor | None, quantizer: MXFP8Quantizer | None) -> list[Tensor]:
     """An MXFP8 block lies within a token, so quantizing before the journey gives the bytes that after it would."""
     if quantizer is None:
-        rows, *carried = routes.spread(x, weights)
-        return [_into(out, rows), *carried]
+        return routes.spread(x, weights)
     arrays, width = quantizer.quantize_impl(x)._arrays("row"), x.shape[1]
     data, *carried, scales = routes.spread(arrays["data"], weights, arrays["scale"][: len(x), : width // 32])
     scales = arrays_on(x.device).pad(scales, len(scales), arrays["scale"].shape[1])
@@ -46,8 +43,8 @@ class Dispatch(torch.autograd.Function):
         ctx: Any, x: Tensor, weights: Tensor, routes: Routes, quantizer: Any, outs: tuple[Tensor | None, Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         ctx.routes = routes
-        rows, carried = _delivered(routes, x, weights, quantizer, outs[0])
-        return rows, _into(outs[1], carried)
+        rows, carried = _delivered(routes, x, weights, quantizer)
+        return _into(outs[0], rows), _into(outs[1], carried)
 
     @staticmethod
     @first_order
@@ -64,4 +61,6 @@ class Combine(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _delivered(ctx.routes, plain(grad, "the gradient"), None, ctx.quantizer, ctx.out)[0], None, None, None
+        (rows,) = _delivered(ctx.routes, plain(grad, "the gradient"), None, ctx.quantizer)
+        _into(ctx.out, rows)  # not returned: autograd might keep it as a `.grad`, or to add to, while others reuse it
+        return rows, None, None, None

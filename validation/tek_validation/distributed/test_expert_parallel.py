@@ -1,6 +1,7 @@
 """Experts on several ranks give what they give in one process, and send the bytes that the docs say."""
 
 import contextlib
+import copy
 import dataclasses
 
 import pytest
@@ -243,6 +244,26 @@ def test_a_fixed_capacity_compiles(ranks):
     ranks.run(compiled)
 
 
+def counted(rank):
+    def step(buffer, x, ids, weights):
+        round_trip(buffer, x, ids, weights)
+        return buffer.tokens_per_expert, buffer.total_recv_tokens
+
+    torch.compiler.reset()
+    function = torch.compile(step, fullgraph=True, backend="aot_eager")
+    with bootstrapped(rank, 32, drop_on_overflow=True):
+        buffer = new_buffer(rank)
+        for load in "uneven", "idle":
+            batch = batches(rank, load)[rank.index][:3]
+            torch.testing.assert_close(function(buffer, *batch), step(new_buffer(rank), *batch))
+
+
+@pytest.mark.full
+@pytest.mark.worlds(2)
+def test_a_compiled_step_reads_its_own_counts(ranks):
+    ranks.run(counted)
+
+
 def captured(rank):
     if rank.backend != "nccl":
         pytest.skip("only NCCL's collectives can be captured, and it needs a card for each rank")
@@ -282,6 +303,11 @@ def into_buffers(rank):
         y[: len(x)].backward(grad)
         assert len(y) == MOST and not y[len(x) :].any()
         assert torch.equal(grad_out, ep.ep_dispatch(buffer, grad, ids, weights)[0])
+        rows, once = torch.zeros_like(tokens, requires_grad=True), grad_out.clone()
+        for factor in 1, 2:
+            ep.ep_combine(buffer, rows, num_local_tokens=len(x), grad_out=grad_out).backward(factor * grad)
+        assert torch.equal(rows.grad, 3 * once)
+        assert buffer.total_recv_tokens and not copy.deepcopy(buffer).total_recv_tokens
     assert not (ep.is_ep_bootstrapped() or ep._BOOTSTRAPPED)
     close(rank, "y", y[: len(x)], x * (ids >= 0).sum(1, keepdim=True), 2)
 
