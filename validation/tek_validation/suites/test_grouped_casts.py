@@ -172,6 +172,7 @@ SCALED = {
     "swiglu-current": (SWIGLU, 128, 0, CURRENT),
     "swiglu-block": (SWIGLU, 128, 0, BLOCK),
     "swiglu-interleaved-mx": (SWIGLU, 96, 32, SWIZZLED_MX),
+    "swiglu-scattered-mx": (SWIGLU, 128, 1, SWIZZLED_MX),
     "swiglu-nvfp4": (SWIGLU, 128, 0, nvfp4(hadamard=True)),
     "clamped-odd-delayed": (CLAMPED, 75, 0, DELAYED),
     "clamped-interleaved-current": (CLAMPED, 21, 3, CURRENT),

@@ -29,6 +29,7 @@ PROBLEMS = {
     "context-parallel-thd": Problem(Rope(2, 16, tensor_format="thd", cp_size=4, cp_rank=3), (4, 0, 10, 2), (16,)),
     "many-sequences": Problem(Rope(1, 16, tensor_format="thd"), (1, 2, 0, 3) * 75, (16,)),
     "odd-interleaved": Problem(Rope(2, 7, 1, 5, interleaved=True), (5, 5), (6, 4)),
+    "scattered": Problem(Rope(1, 36, 1), (40, 40), (18, 18)),
     "wide": Problem(Rope(1, 256, 1, tensor_format="thd"), (50, 0, 83), (256, 256)),
     "no-tokens": Problem(Rope(2, 16, 1), (0, 0), (16, 16)),
     "one-token": Problem(Rope(2, 16), (1,), (16,)),
@@ -47,6 +48,7 @@ CASTS = [(name, DELAYED) for name, problem in PROBLEMS.items() if problem.option
         nvfp4(hadamard=True, stochastic=True),
     )
 ]
+CASTS += [("scattered", QuantSpec("mx"))]  # see `tek_kernels.miscompiled`
 
 
 def directions(problem):
