@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-Store, StoreError = dist.Store, dist.DistError
+Store = dist.Store
+StoreError = dist.DistError
 
 #: Holds the `Address` of the agents that a launcher started. Without it a pool starts its own.
 ADDRESS_VARIABLE = "TEK_RANKS"
