@@ -15,6 +15,7 @@ from tek_kernels.compiler import Variant, compile_many, compile_variant, resourc
 from tek_kernels.dequantize import DEQUANTIZE, Dequantize
 from tek_kernels.formats import FLOAT_MAX
 from tek_kernels.layout import copy_arrays
+from tek_kernels.mla import MLA_ROPE, Latent
 from tek_kernels.plan import Array, Op
 from tek_kernels.quantize import AMAX, QUANTIZE, Quantize
 from tek_kernels.quantize.options import Output
@@ -61,6 +62,10 @@ def _producer(name: str, x: Array) -> tuple[Op, Any, dict[str, Array]]:
         heads = {key: Array((2, rows // 2, count, 128), x.dtype) for key, count in (("q", 48), ("k", 8), ("v", 8))}
         angles = dict.fromkeys(("q_freqs", "k_freqs"), Array((rows // 2, 128), "float32"))
         return ROPE_MERGE_CAST, MergeCast(Rope(48, 128, 8, tensor_format="bshd"), Output()), heads | angles
+    if name == "mla":
+        width = 128 if cols % 128 == 0 else cols
+        angles = dict.fromkeys(("cos", "sin"), Array((rows, 64), x.dtype))
+        return MLA_ROPE, Latent(True, Output()), {"x": Array((rows, 1, cols // width, width), x.dtype)} | angles
     grad = {"grad": Array((rows, cols // (1 + gated)), x.dtype)} if name.endswith("gradient") else {}
     return ACTIVATION, Activate(Activation("swiglu" if gated else "gelu")), {"x": x} | grad
 
@@ -122,7 +127,7 @@ class _Trials:
             if op is DEQUANTIZE:
                 copy = run(QUANTIZE, Quantize(spec, col=False), **arrays)
                 arrays = {name.removeprefix("row_"): value for name, value in copy.items()}
-        self._inputs = [arrays[name] if name in arrays else normal(array) for name, array in inputs.items()]
+        self._inputs = [arrays[name].view(x.shape) if name in arrays else normal(x) for name, x in inputs.items()]
         self._expected = self._program({})(*self._inputs)
 
     def _program(self, chosen: dict[str, Tile]) -> Any:
