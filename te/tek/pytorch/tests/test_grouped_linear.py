@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -416,6 +417,7 @@ def test_launches_do_not_depend_on_the_number_of_experts(device, name, stored, m
         program.call = quietly
 
     monkeypatch.setattr(runner.Program, "__init__", counted)
+    monkeypatch.setattr("tek.pytorch.delayed._pools", weakref.WeakSet())  # older pools keep uncounted programs
     runner.clear_cache()
     for groups in (2, 8):
         with te.quantized_model_init(stored, recipe := name and RECIPES[name]()):
