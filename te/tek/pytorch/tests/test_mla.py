@@ -78,6 +78,10 @@ def test_it_equals_the_separate_steps_and_is_near_fp64(device, quantized, normal
 @pytest.mark.parametrize("quantized", [False, True])
 def test_the_entry_points(device, quantized):
     layer, x, cos, sin = make(device, quantized)
+    grad = randn(S * B, HEADS * WIDTH, device=device)
+    if not quantized:  # `Linear` may then add in another order, so the values lie on a grid where FP32 sums are exact
+        for tensor, step in ((layer.weight, 2**-9), (x, 2**-5), (grad, 2**-5)):
+            tensor.data.div_(step).round_().mul_(step)
     linear = te.Linear(RANK, HEADS * WIDTH, bias=False, params_dtype=torch.bfloat16, device=device)
     linear.weight = layer.weight
     with te.autocast(quantized, recipe=MXFP8BlockScaling()):
@@ -86,7 +90,6 @@ def test_the_entry_points(device, quantized):
     q, saved = FusedMLAQUpProjRopeQuant.run(x.view(S * B, RANK), layer.weight, *per_token, S, B)
     assert FusedMLAQUpProjRopeQuant.is_supported()
     assert torch.equal(q.dequantize(), mxfp8(rotate(y, cos, sin).bfloat16()).dequantize())
-    grad = randn(S * B, HEADS * WIDTH, device=device)
     got = FusedMLAQUpProjRopeQuant.backward_linear(grad, saved, layer.weight, x.dtype, None, False, None, False)
     dx, dw = torch.autograd.grad(y, (x, layer.weight), grad.view(y.shape))
     assert torch.equal(got[0], dx.view(S * B, RANK)) and torch.equal(got[1], dw)
