@@ -45,32 +45,23 @@ class _Replaced(PlainGemm):
         return product.reshape(shape).clone() if out is None else out.copy_(product.view(out.shape))
 
 
-class _Diversion:
-    """A `watch.wrap`, after any that was there."""
-
-    def __init__(self, outer: Callable[..., Quantizers] | None) -> None:
-        self.outer = outer
-
-    def __call__(self, module: Any, gemm: int, inp: Tensor, q: Quantizers) -> Quantizers:
-        q = self.outer(module, gemm, inp, q) if self.outer else q
-        home = next((home for kind, home in _HOMES.items() if isinstance(module, kind)), None)
-        if home is None or home.general_gemm is general_gemm:
-            return q
-        if q is not UNQUANTIZED:
-            warnings.warn(f"{home.__name__}.general_gemm is replaced, but quantized products ignore it", stacklevel=1)
-            return q
-        fprop, dgrad, wgrad = (_Replaced(home.general_gemm, layout) for layout in ("TN", "NN", "NT"))
-        return q._replace(fprop=fprop, dgrad=dgrad, wgrad=wgrad)
+def _divert(module: Any, gemm: int, inp: Tensor, q: Quantizers) -> Quantizers:
+    home = next((home for kind, home in _HOMES.items() if isinstance(module, kind)), None)
+    if home is None or home.general_gemm is general_gemm:
+        return q
+    if q is not UNQUANTIZED:
+        warnings.warn(f"{home.__name__}.general_gemm is replaced, but quantized products ignore it", stacklevel=1)
+        return q
+    fprop, dgrad, wgrad = (_Replaced(home.general_gemm, layout) for layout in ("TN", "NN", "NT"))
+    return q._replace(fprop=fprop, dgrad=dgrad, wgrad=wgrad)
 
 
 class _Home(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name != "general_gemm":
-            return
-        outer = watch.wrap.outer if isinstance(watch.wrap, _Diversion) else watch.wrap
-        is_replaced = any(home.general_gemm is not general_gemm for home in _HOMES.values())
-        watch.wrap = _Diversion(outer) if is_replaced else outer
+        if name == "general_gemm":
+            is_replaced = any(home.general_gemm is not general_gemm for home in _HOMES.values())
+            watch.install("diversion", _divert if is_replaced else None)
 
 
 def follow() -> None:

@@ -142,10 +142,13 @@ def _check(model: Any, min_features: Any, recipe: Any, extra_state: Any) -> None
         raise TypeError(f"model is a {type(model).__name__}; accepted: a torch.nn.Module")
     if not isinstance(min_features, numbers.Real) or not float(min_features) >= 0:
         raise ValueError(f"min_features is {min_features!r}; accepted: a number, 0 or more")
-    if extra_state not in (True, False):
-        raise TypeError(f"extra_state is {extra_state!r}; accepted: True or False")
+    if extra_state not in (True, False, None):
+        raise TypeError(f"extra_state is {extra_state!r}; accepted: True, False or None")
     if recipe is not None:
         settings(recipe)
+        if getattr(model.forward, "__func__", None) is nn.Module.forward:
+            kind = type(model).__name__
+            raise ValueError(f"recipe is given for a {kind}, which is never called; accepted: a module with a forward")
 
 
 def convert(
@@ -154,7 +157,7 @@ def convert(
     skip: Choice | Iterable[Choice] | None = None,
     min_features: float = MIN_FEATURES,
     recipe: Recipe | None = None,
-    extra_state: bool = False,
+    extra_state: bool | None = None,
 ) -> Conversion:
     """Make each `torch.nn.Linear`, and each `Conv1D` of transformers, a tek `Linear` too, in place.
 
@@ -166,11 +169,11 @@ def convert(
     `min_features` leaves a layer alone if the harmonic mean of its two sizes is less.
     `recipe` has the model enter `autocast` by itself whenever it is in training mode, which overrides an outer one.
     `extra_state` gives delayed scales keys of their own in a state dict. Otherwise they are in its metadata, which
-    `torch.save` keeps and safetensors does not.
+    `torch.save` keeps and safetensors does not. With None, a layer that an earlier call converted stays as it is.
     """
     _check(model, min_features, recipe, extra_state)
     reasons = {x.out_proj: "its parent reads its weight and never calls it" for x in model.modules() if _is_mha(x)}
-    reasons |= dict.fromkeys(_skipped(model, skip), "chosen by skip")
+    reasons |= dict.fromkeys(skipped := _skipped(model, skip), "chosen by skip")
     layers = {name: (layer, kind) for name, layer in model.named_modules() if (kind := _kind(layer))}
     result = Conversion([], {})
     for name, (layer, kind) in layers.items():
@@ -183,9 +186,11 @@ def convert(
     for name in result.converted:
         layer, kind = layers[name]
         if isinstance(layer, Converted) or kind is not Linear:
-            adopt(layer, name, kind is not nn.Linear, bool(extra_state))
+            adopt(layer, name, kind is not nn.Linear, extra_state)
     if recipe is not None:
         _give_recipe(model, recipe)
+    if kept := [name for name in result.converted if layers[name][0] in skipped]:
+        warnings.warn(f"skip chooses {kept[0] or 'the model'}, which is tek's already and stays so", stacklevel=2)
     if not result.converted:
         first = next((f"{name or 'the model'}: {why}" for name, why in result.left.items()), "it has no linear layer")
         warnings.warn(f"convert changed no layer of the model ({first})", stacklevel=2)

@@ -1,7 +1,9 @@
-"""Where `tek.debug` steps into the layers, without their importing it."""
+"""Where `tek.debug` and the drop-in step into the layers, without their importing either."""
 
 from collections.abc import Callable
 from typing import Any
+
+Wrap = Callable[[Any, int, Any, Any], Any]
 
 
 class Watch:
@@ -11,9 +13,21 @@ class Watch:
     quantizers that it would have used. `gemm` counts the module's linear layers, and `inp` is its input.
     """
 
-    wrap: Callable[[Any, int, Any, Any], Any] | None = None
+    wrap: Wrap | None = None
     next_name: Callable[[], str] | None = None
     wants: Callable[[Any], bool] | None = None  # whether any feature acts on a module in this step
+
+    def __init__(self) -> None:
+        self._parts: dict[str, Wrap | None] = {"features": None, "diversion": None}
+
+    def install(self, part: str, wrap: Wrap | None) -> None:
+        """Set or remove the debug "features" or the drop-in's "diversion", which is given what the features chose."""
+        self._parts[part] = wrap
+        first, second = self._parts.values()
+        if first and second:
+            self.wrap = lambda module, gemm, inp, q: second(module, gemm, inp, first(module, gemm, inp, q))
+        else:
+            self.wrap = first or second
 
     def named(self, name: str | None) -> str | None:
         """A new module's name. While features run, one without is numbered, so that a configuration can find it."""

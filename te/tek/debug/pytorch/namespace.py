@@ -58,7 +58,8 @@ class TransformerEngineAPI(BaseNamespaceAPI):
         TEDebugState._reset()
         router = Router(debug_api)
         TEDebugState.debug_enabled = True
-        watch.wrap, watch.wants, watch.next_name = router.wrap, router.wants, next_name
+        watch.install("features", router.wrap)
+        watch.wants, watch.next_name = router.wants, next_name
 
     def input_assertions_hook(self, api_name: str, **kwargs: Any) -> None:
         if missing := [name for name in _MATCHED.get(api_name, ()) if kwargs.get(name) is None]:
@@ -113,7 +114,8 @@ class TransformerEngineAPI(BaseNamespaceAPI):
     def end_debug(self) -> None:
         ledger.clear()
         TEDebugState._reset()
-        watch.wrap = watch.wants = watch.next_name = None
+        watch.install("features", None)
+        watch.wants = watch.next_name = None
 
 
 def register() -> None:

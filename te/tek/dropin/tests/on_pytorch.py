@@ -154,14 +154,17 @@ def replaced_gemm(folder):
             return (y := layer(x)), *torch.autograd.grad(y, [x, layer.weight], torch.ones_like(y))
 
         before, home.general_gemm = step(), doubled
-        for got, want in zip(step(), before, strict=True):
+        tek.pytorch.watch.watch.install("features", lambda module, gemm, inp, q: q)  # as debugging does
+        during = step()
+        tek.pytorch.watch.watch.install("features", None)
+        for got, want in zip((*during, *step()), before * 2, strict=True):
             torch.testing.assert_close(got, 2 * want, atol=1e-4, rtol=1e-4)
         with warnings.catch_warnings(record=True) as said, te.pytorch.autocast():
             warnings.simplefilter("always")
             layer(x)
         assert any("quantized products ignore it" in str(one.message) for one in said)
         home.general_gemm = original
-        assert torch.equal(step()[0], before[0]) and sorted(layouts) == ["NN", "NT", "TN"]
+        assert torch.equal(step()[0], before[0]) and sorted(layouts) == sorted(["NN", "NT", "TN"] * 2)
     assert tek.pytorch.watch.watch.wrap is None
 
 

@@ -28,6 +28,10 @@ def _itself(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+class _Reentered(BaseException):
+    """A module's own `__call__` has come back to the graph that called it."""
+
+
 class Graphed:
     """Replays a recording. With no graphs, as on the CPU, it makes the same checks and calls the function."""
 
@@ -41,6 +45,7 @@ class Graphed:
         arguments = _arguments(owner.forward if self.function is self._module else self.function)
         self._takes_flag = any(x.name == FLAG or x.kind is x.VAR_KEYWORD for x in arguments)
         self._defaults = {x.name: x.default for x in arguments if x.default is not x.empty}
+        self._calling = False
         self.__wrapped__ = self.function  # for `inspect.signature`
 
     @untraced
@@ -48,7 +53,7 @@ class Graphed:
         for hint in _HINTS:
             kwargs.pop(hint, None)
         if self._module is not None and self._module.training != self._training:
-            return self.function(*args, **self._accepted(kwargs))
+            return self._eager(args, kwargs)
         checks.microbatch_flag(first := kwargs.get(FLAG))
         if first is None and self._caching:
             raise ValueError(f"{FLAG} is None; accepted with cache_quantized_params: True or False")
@@ -59,10 +64,22 @@ class Graphed:
         if self._recording and capture.session is None and not (self._forward_only and torch.is_grad_enabled()):
             return self._recording.replay(tensors, first)
         with self._scope:
-            return self.function(*args, **self._accepted(kwargs))
+            return self._eager(args, kwargs)
 
-    def _accepted(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return kwargs if self._takes_flag else {name: value for name, value in kwargs.items() if name != FLAG}
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A module whose `__call__` picks a graph is run by its `forward`, so that nothing around it is done twice."""
+        kwargs = kwargs if self._takes_flag else {name: value for name, value in kwargs.items() if name != FLAG}
+        if self._module is None or self.function is not self._module:
+            return self.function(*args, **kwargs)
+        if self._calling:
+            raise _Reentered
+        self._calling = True
+        try:
+            return self._module(*args, **kwargs)
+        except _Reentered:
+            return self._module.forward(*args, **kwargs)
+        finally:
+            self._calling = False
 
     def backward_dw(self) -> None:
         """Compute the weight gradients that the oldest backward pass left, in every layer that delays them."""

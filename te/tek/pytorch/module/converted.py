@@ -107,12 +107,14 @@ def _blank(original: type, transposed: bool, extra_state: bool) -> Converted:
     return object.__new__(_class_for(original, transposed, extra_state))
 
 
-def adopt(layer: Any, name: str, transposed: bool, extra_state: bool) -> None:
+def adopt(layer: Any, name: str, transposed: bool, extra_state: bool | None) -> None:
     """Make a layer tek's. If it is already, only the way that it saves its scales can change."""
     known = isinstance(layer, Converted)
+    if known and extra_state is None:
+        return
     if known and type(layer) is not _class_for(layer._original, transposed, layer._saves_extra_state):
         return  # FSDP or a parametrization has since given it a class of its own
     original: type = layer._original if known else type(layer)
-    layer.__class__ = _class_for(original, transposed, extra_state)
+    layer.__class__ = _class_for(original, transposed, bool(extra_state))
     if not known:
         layer._adopt(name or None)

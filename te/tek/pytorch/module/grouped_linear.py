@@ -73,7 +73,6 @@ class GroupedLinear(GroupedModule):
         self.use_grouped_tensor, self.save_original_input = use_grouped_tensor, save_original_input
         self.init_method = self._method = initializer("init_method", init_method)
         self.rng_tracker_name, self.ub_name = rng_tracker_name, ub_name
-        self.param_init_meta: dict[str, Any] = {}  # Megatron removes the entries of weights that it supplies itself
         self.parallel_mode = checks.choice("parallel_mode", parallel_mode, (None, "column", "row"))
         self._divide_among(tp_group, tp_size, sequence_parallel, ())
         self._divide(in_features, out_features, parallel_mode)

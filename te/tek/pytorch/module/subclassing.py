@@ -1,7 +1,8 @@
 """What TE's base module offers to subclasses with parameters and a backward pass of their own."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,9 +38,15 @@ class ParameterInit(NamedTuple):
 
 
 class Subclassable(Compilable):
-    #: Of the parameters that were registered with keywords.
-    param_init_meta: Mapping[str, ParameterInit] = {}
     _wgrad_hooks: tuple[Callable[[], Any], ...] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Of the parameters that were registered with keywords. Megatron removes entries from it.
+        self.param_init_meta: dict[str, ParameterInit] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"param_init_meta": {}} | state)
 
     def register_parameter(self, name: str, param: Parameter | None, **kwargs: Any) -> None:
         """`init_fn` and `get_rng_state_tracker` say how `reset_parameters` fills it."""
@@ -53,8 +60,15 @@ class Subclassable(Compilable):
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool = False) -> None:
-        """Fill each of the module's own parameters, by default from normal(0, 0.023). A meta one gets memory first."""
+        """Fill each of the module's own parameters, by default from normal(0, 0.023). A meta one gets memory first.
+
+        Trainers call this wherever they find it, so a module that has values and registered no keyword keeps them.
+        """
         if defer_init:
+            return
+        if not self.param_init_meta and any(not x.is_meta for x in self.parameters(recurse=False)):
+            kind = type(self).__name__
+            warnings.warn(f"{kind} keeps its values: it registered no parameter with an init_fn", stacklevel=3)
             return
         data.materialize(self)
         for name, parameter in self.named_parameters(recurse=False):

@@ -31,7 +31,16 @@ class _Binding(NamedTuple):
 
 
 class _Absent:
-    def __get__(self, *unused: Any) -> Any:
+    """Hides the base module's method of this name, but not that of a class which is mixed in after it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._hidden, self._name = owner.__mro__, name
+
+    def __get__(self, op: Any, kind: type) -> Any:
+        later = kind.__mro__[kind.__mro__.index(self._hidden[0]) :]
+        for base in later:
+            if base not in self._hidden and self._name in vars(base):
+                return vars(base)[self._name].__get__(op, kind)
         raise AttributeError("an op has this only if its own class defines it")
 
 

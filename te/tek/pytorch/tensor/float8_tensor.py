@@ -1,5 +1,6 @@
 """FP8 with one scale per tensor."""
 
+import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -77,15 +78,22 @@ class Float8Tensor(QuantizedTensor, Float8TensorStorage):
         dtype: torch.dtype | None = None,
         requires_grad: bool = False,
         data: Tensor | None = None,
-        data_transpose: Tensor | None = None,
         **fields: Any,
     ) -> Any:
-        """New `data` does not inherit the old transpose."""
+        """The old transpose is kept unless `data` or `data_transpose` is given. The latter may be given as None."""
         if data is not None:
-            fields["data"] = data
-        if data is not None or data_transpose is not None:
-            fields["data_transpose"] = data_transpose
+            fields = {"data": data, "data_transpose": None, **fields}
         return super().make_like(tensor, shape=shape, dtype=dtype, requires_grad=requires_grad, **fields)
+
+
+def _show_keyword(function: Any, name: str) -> None:
+    """Put in a signature one of its `**` keywords, for which None is not the same as leaving it out."""
+    *named, rest = (signature := inspect.signature(function)).parameters.values()
+    keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+    function.__signature__ = signature.replace(parameters=[*named, keyword, rest])
+
+
+_show_keyword(vars(Float8Tensor)["make_like"].__func__, "data_transpose")
 
 
 class _PerTensorQuantizer(Quantizer):

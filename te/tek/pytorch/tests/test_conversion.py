@@ -216,6 +216,23 @@ def test_converting_again_adds_layers_and_keeps_scales(device):
     assert {"0._extra_state", "1._extra_state"} < model.state_dict().keys()
 
 
+def test_converting_again_keeps_the_keys_and_says_what_skip_cannot_undo(device):
+    model = converted(plain(device), extra_state=True)
+    with pytest.warns(UserWarning, match="skip chooses 1, which is tek's already"):
+        converted(model, skip="1", recipe=delayed())
+    assert {"0._extra_state", "1._extra_state"} < model.state_dict().keys()
+    assert "0._extra_state" not in converted(model, extra_state=False).state_dict()
+
+
+@pytest.mark.parametrize("holder", [nn.ModuleList, lambda layers: nn.ModuleDict({"first": layers[0]})])
+def test_a_recipe_is_refused_for_a_container_that_is_never_called(holder):
+    model = holder([layer := nn.Linear(4, 4)])
+    with pytest.raises(ValueError, match="recipe is given for a Module(List|Dict).*accepted"):
+        converted(model, recipe=delayed())
+    assert not isinstance(layer, te.Linear)
+    assert te.convert(model, min_features=0).converted and isinstance(layer, te.Linear)
+
+
 def test_with_a_recipe_the_model_quantizes_while_it_trains(device):
     model = converted(converted(plain(device), recipe=te.get_default_recipe()), recipe=delayed())
     batches = [batch(device, index) for index in range(2)]

@@ -247,6 +247,20 @@ def test_an_ordered_graph_holds_a_modules_own_call_and_takes_megatrons_hints(dev
     assert_same(found, results(model[0], model[0], x, grad))
 
 
+def test_a_module_whose_call_picks_its_graph_also_runs_without_it(device):
+    class Picks(torch.nn.Sequential):
+        graphs = ()
+
+        def __call__(self, x):
+            return 2 * self.graphs[0](x + 1) if self.graphs else super().__call__(x)
+
+    model, x = Picks(*make_model(device)), sample(device)[0]
+    expected = 2 * model(x + 1)
+    model.graphs = make_graphed_callables((model,), (sample(device),), 1, _order=[1, -1])
+    assert_same(model(x), expected)
+    assert_same(model.eval()(x), expected)
+
+
 def test_modules_in_a_tuple_are_enabled_one_by_one(device):
     model, twin = make_model(device), make_model(device)
     both = make_graphed_callables(tuple(model), (sample(device),) * 2, enabled=(True, False), recipe=delayed())

@@ -13,6 +13,7 @@ import tek.pytorch as te
 from tek.common.recipe import CustomRecipe, Float8CurrentScaling, MXFP8BlockScaling
 from tek.pytorch.cpp_extensions import gemm, general_gemm
 from tek.pytorch.module.base import TransformerEngineBaseModule, get_dummy_wgrad
+from tek.pytorch.module.subclassing import ParameterInit
 from tek.pytorch.optimizers import FusedAdam, MultiTensorApply, multi_tensor_scale
 from tek.pytorch.quantization import FP8GlobalStateManager
 from tek.pytorch.tests.support import WIDTH, assert_near, assert_same, batch, delayed, make_layer, randn, step
@@ -88,6 +89,24 @@ def test_a_parameter_that_is_added_to_a_linear_layer_starts_as_it_was_registered
         with pytest.raises(TypeError, match="init.*; accepted"):
             layer.register_parameter("other", torch.nn.Parameter(torch.zeros(1)), **keywords)
     assert not hasattr(layer, "other")
+
+
+def test_a_subclass_that_named_no_initializer_keeps_its_values(device):
+    own, late = Own(device), Own("meta")
+    own.bias.data.fill_(1)
+    with pytest.warns(UserWarning, match="Own keeps its values.*init_fn"):
+        own.reset_parameters()
+    late.reset_parameters()
+    assert bool((own.bias == 1).all()) and late.weight.float().std().item() == pytest.approx(0.023, rel=0.1)
+
+
+def test_modules_do_not_share_their_initializers(device):
+    first, state = make_layer(device), make_layer(device).__getstate__()
+    del state["param_init_meta"]  # as older pickles are
+    (loaded := te.Linear.__new__(te.Linear)).__setstate__(state)
+    first.param_init_meta["weight"] = loaded.param_init_meta["bias"] = ParameterInit(torch.nn.init.ones_)
+    assert len(first.param_init_meta) == len(loaded.param_init_meta) == 1
+    assert not te.Linear(4, 4, init_method=torch.nn.init.zeros_, device=device).weight.any()
 
 
 def test_the_hooks_of_a_subclass_run_only_if_it_delays(device):
@@ -199,7 +218,15 @@ def test_a_users_op_has_no_reset_that_it_did_not_write(device):
     class Scales(te.ops.BasicOperation):
         pass
 
-    assert not hasattr(Scales(), "reset_parameters")
+    class Resets:
+        def reset_parameters(self):
+            return self
+
+    class Mixed(te.ops.BasicOperation, Resets):
+        pass
+
+    assert not hasattr(Scales(), "reset_parameters") and not hasattr(Scales, "reset_parameters")
+    assert (mixed := Mixed()).reset_parameters() is mixed
     bias = te.ops.Bias(WIDTH, device=device)
     bias.bias.data.fill_(1)
     bias.reset_parameters()

@@ -153,6 +153,7 @@ def test_a_tensor_like_another_takes_new_bytes_and_no_stale_transpose(device):
     x, y = (given_scale(device)(randn(32, 64, device=device, seed=seed)) for seed in range(2))
     assert te.Float8Tensor.make_like(x)._transpose is x._transpose
     assert te.Float8Tensor.make_like(x, data=y._data)._transpose is None
+    assert te.Float8Tensor.make_like(x, data_transpose=None)._transpose is None
     made = te.Float8Tensor.make_like(x, data=y._data, data_transpose=y._transpose, dtype=torch.float32)
     assert made.dtype is torch.float32
     assert_same(both_copies(made), both_copies(y))

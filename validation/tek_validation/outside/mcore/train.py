@@ -180,7 +180,7 @@ def main(options: str = "{}") -> None:
     while trainer.step < trainer.job.steps:
         loss, norm = trainer.backward(), trainer.update()
         if dist.get_rank() == 0:
-            print(f"step {trainer.step}: loss {loss:.4f}, gradient norm {norm:.4f}")
+            print(f"step {trainer.step}: loss {float(loss):.4f}, gradient norm {float(norm):.4f}")
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
 
