@@ -29,6 +29,11 @@ STATUSES = {"passed": 0, "failed": 1, "inconclusive": 3}
 LARGEST_FILE = 2**20
 
 
+def comparable(run: Run, other: Run) -> bool:
+    same_start = run.seed != other.seed or math.isclose(run.held_out[0], other.held_out[0], rel_tol=1e-4)
+    return same_start and (run.job, run.steps) == (other.job, other.steps)
+
+
 def load(folder: Path) -> dict[str, Run]:
     runs = {}
     for name in RUNS:
@@ -39,15 +44,18 @@ def load(folder: Path) -> dict[str, Run]:
             except (KeyError, TypeError, ValueError, OverflowError) as error:
                 raise BadInput(f"{path} is not the record of a run: {error!r}") from None
     for name, run in runs.items():
-        baseline = runs.get(BASELINE, run)
-        same_start = run.seed != baseline.seed or math.isclose(run.held_out[0], baseline.held_out[0], rel_tol=1e-4)
-        if (
-            (run.setup, run.seed) != RUNS[name]
-            or (run.job, run.steps) != (baseline.job, baseline.steps)
-            or not same_start
-        ):
+        if (run.setup, run.seed) != RUNS[name] or not comparable(run, runs.get(BASELINE, run)):
             raise BadInput(f"{folder / name}.json is of another model, text or job: choose another --out")
     return runs
+
+
+def save(folder: Path, name: str, run: Run) -> None:
+    """A run that does not belong with those in the folder replaces none of them."""
+    fits = all(comparable(run, other) for other in load(folder).values())
+    path = folder / (f"{name}.json" if fits else f"{name}.refused.json")
+    write_atomically(path, json.dumps(run.to_json(), indent=1))
+    if not fits:
+        raise BadInput(f"{folder} has runs of another model, text or job: choose another --out. This one is {path}")
 
 
 def holds(run: Run, baseline: Run) -> bool | None:
@@ -129,10 +137,10 @@ def main() -> int:
         parser.error("the plot needs matplotlib: pip install matplotlib")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        load(folder)  # refuses a damaged one before any training
         for name in arguments.only:
             setup, seed = RUNS[name]
-            run = importlib.import_module(arguments.program).train(arguments, SETUPS[setup], seed)
-            write_atomically(folder / f"{name}.json", json.dumps(run.to_json(), indent=1))
+            save(folder, name, importlib.import_module(arguments.program).train(arguments, SETUPS[setup], seed))
             gc.collect()  # frees the last model before the next is made
         runs = load(folder)
         if BASELINE in runs:

@@ -88,7 +88,7 @@ def _conclude(folder: Path, saved: dict[Path, Document], problem: str, status: E
         kernels = documents[-1]["kernels"] if documents else []
         print_json(head | trouble | {"cases": _across(documents), "kernels": kernels, "runs": documents})
     elif saved:
-        show(literal(f"\n{len(saved)} {'run is' if len(saved) == 1 else 'runs are'} in {folder}", "bold"))
+        show(literal(f"\n{len(saved)} {'run was' if len(saved) == 1 else 'runs were'} added to {folder}", "bold"))
         for case in _across(documents) if len(saved) > 1 else ():
             spread = (max(case["runs"]) - min(case["runs"])) / case["seconds"]
             show(literal(f"  {case['id']}: {1e3 * case['seconds']:.4g} ms, spread {spread:.1%} between runs"))

@@ -22,6 +22,7 @@ from tek.pytorch.casting import Quantizers
 from tek.pytorch.linear_function import linear
 from tek.pytorch.mode import local
 from tek.pytorch.module import checks
+from tek.pytorch.module.converted import conv1d_class
 from tek.pytorch.quantization import autocast
 from tek.pytorch.state import LayerState
 from tek.pytorch.tensor.base import plain
@@ -157,7 +158,7 @@ class _Trial:
         self._states: Mapping[str, LayerState] | None = None  # of the layers to quantize; None while recording
         self._devices = {x.device for x in (*model.parameters(), *_tensors(batch)) if x.is_cuda}
         for module in self._model.modules():
-            if type(module).forward is torch.nn.Linear.forward:
+            if type(module).forward in (torch.nn.Linear.forward, conv1d_class().forward):
                 module.register_forward_hook(self._after_linear, prepend=True, with_kwargs=True)
 
     def _use(self, name: str) -> _Use:
@@ -180,12 +181,13 @@ class _Trial:
 
     def _after_linear(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor:
         name, (x,) = self._names[id(module)], (*args, *kwargs.values())
+        weight = module.weight if type(module).forward is torch.nn.Linear.forward else module.weight.t().contiguous()
         if self._states is not None:
             q = self._quantizers(name, x.device)
-            return y if q is UNQUANTIZED else linear(x, module.weight, module.bias, q, y.dtype)
+            return y if q is UNQUANTIZED else linear(x, weight, module.bias, q, y.dtype)
         use = self._use(name)
         use.inspect("activation", x)
-        use.inspect("weight", module.weight)
+        use.inspect("weight", weight)
         if y.requires_grad:
             y.register_hook(functools.partial(use.inspect, "gradient"))
         return y

@@ -3,7 +3,6 @@
 import fnmatch
 import inspect
 import numbers
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +13,7 @@ from torch import nn
 from tek.common.recipe import Recipe
 from tek.common.scheme import settings
 from tek.pytorch.module import Linear
-from tek.pytorch.module.converted import Converted, adopt
+from tek.pytorch.module.converted import Converted, adopt, conv1d_class
 from tek.pytorch.quantization import autocast
 from tek.pytorch.tensor.base import FLOAT_TYPES
 
@@ -84,9 +83,8 @@ def _stacks_experts(module: nn.Module) -> bool:
 
 
 def _kind(module: nn.Module) -> Any:
-    """The class of linear layer that a module is, if any. A model with a `Conv1D` has imported transformers."""
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
-    return next((kind for kind in (nn.Linear, conv1d, Linear) if isinstance(module, kind)), None)
+    """The class of linear layer that a module is, if any."""
+    return next((kind for kind in (nn.Linear, conv1d_class(), Linear) if isinstance(module, kind)), None)
 
 
 def _matches(choice: Choice, name: str, module: nn.Module) -> bool:

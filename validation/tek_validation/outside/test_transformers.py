@@ -15,6 +15,7 @@ from safetensors.torch import load_file  # noqa: E402
 
 import tek.pytorch as te  # noqa: E402
 from tek.common.recipe import Float8CurrentScaling  # noqa: E402
+from tek.debug import compare  # noqa: E402
 from tek.pytorch.tests import support  # noqa: E402
 from tek.pytorch.tests.support import RECIPES, assert_same, delayed, inside, scaling_state  # noqa: E402
 
@@ -169,7 +170,8 @@ def test_compile_makes_one_graph_that_trains_as_eager_does(name, device):
     assert_same(train(model, device, None, 5, forward=compiled), train(eager, device, None, 5))
 
 
-@pytest.mark.parametrize(("name", "order"), [("llama", "first"), ("gpt2", "first"), ("llama", "last")])
+@both_layouts
+@pytest.mark.parametrize("order", ["first", "last"])
 def test_peft_adapts_a_converted_model_and_merges_into_it(name, order, device, tmp_path):
     peft = pytest.importorskip("peft")
     model, ids = build(name, device), tokens(device)
@@ -178,13 +180,23 @@ def test_peft_adapts_a_converted_model_and_merges_into_it(name, order, device, t
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, fan_in_fan_out=name == "gpt2", task_type="CAUSAL_LM"))
     if order == "last":
         left = te.convert(model, min_features=16, recipe=delayed()).left
-        assert len(left) == 8 and all("lora_" in layer for layer in left)
+        assert len(left) == (8 if name == "llama" else 4) and all("lora_" in layer for layer in left)
     found = train(model.train(), device, None)
     assert all(x.any() for key, x in found.items() if "lora_" in key) and any("base_layer.scaling" in x for x in found)
     expected = model.eval()(ids).logits
     model.merge_and_unload().save_pretrained(tmp_path)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
     assert error(merged(ids).logits, expected) < 1e-5 < error(build(name, device)(ids).logits, expected)
+
+
+def test_compare_measures_gpt2_as_it_would_be_converted(device):
+    found, expected = (
+        compare(model, tokens(device), ["current"], loss=lambda output: output.logits.square().mean())
+        for model in (build("gpt2", device), converted(build("gpt2", device)))
+    )
+    assert len(found.layers) == 9 and found.output == pytest.approx(expected.output, rel=0.01)
+    errors = [{layer.name: layer.errors["current"] for layer in one.layers} for one in (found, expected)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.01)
 
 
 def test_a_model_keeps_its_recipe_when_accelerate_wraps_and_unwraps_it(device):

@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import sys
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,3 +121,13 @@ def test_the_comparison_judges_saved_runs(compare, tmp_path, changes, status, wo
     found, output = compare(changes)
     assert (found, words in output) == (status, True), output
     assert (tmp_path / "llama_jax.png").exists() == (status < 2)
+
+
+@pytest.mark.parametrize(("steps", "status", "file"), [(9, 0, "current.json"), (8, 2, "current.refused.json")])
+def test_a_run_replaces_only_one_of_the_same_job(compare, tmp_path, monkeypatch, steps, status, file):
+    run = Run("current", 0, "CPU", [0, steps], [5.0, 1.002], [2.0], 1.003, ["gemm"])
+    monkeypatch.setitem(sys.modules, "llama_jax", types.SimpleNamespace(train=lambda *unused: run))
+    sys.argv.append("current")
+    assert compare({})[0] == status
+    saved = {path.name: json.loads(path.read_text()) for path in (tmp_path / "llama_jax").glob("current*")}
+    assert saved[file]["held_out"][1] == 1.002 and saved["current.json"]["steps"] == [0, 9]

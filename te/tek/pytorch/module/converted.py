@@ -5,6 +5,7 @@ of its first class, which is how transformers and peft tell what to initialize, 
 """
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ from tek.pytorch.watch import watch
 
 #: Where a state dict's `_metadata` holds a layer's `_extra_state`. The payload has its own version.
 SCALES = "tek_extra_state"
+
+
+def conv1d_class() -> Any:
+    """GPT-2's linear layer. If transformers has not been imported, no model has one, and torch's stands in."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", torch.nn.Linear)
 
 
 class Converted(Linear):
