@@ -11,7 +11,8 @@ from tek_kernels.plan import MAX_DIM, Array, Launch, Plan, cdiv, check_inputs
 MAX_KEYS = 2**30
 #: A tile has at least this many elements, and a row longer than `_WIDEST` is read twice.
 _TILE, _WIDEST = 2048, 16384
-_PER_WARP = 512
+#: A warp's elements. Reading half, the causal softmax is bound by instructions, and fewer warps reduce a row in fewer.
+_PER_WARP, _PER_CAUSAL_WARP = 512, 2048
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def plan_softmax(options: Softmax, inputs: Mapping[str, Array], arch: int) -> Pl
     launch = Launch(
         "tek_kernels.softmax.kernel:softmax_kernel",
         grid=cdiv(rows, height),
-        warps=height * width // _PER_WARP,
+        warps=height * width // (_PER_CAUSAL_WARP if options.causal and "grad" not in inputs else _PER_WARP),
         reads=tuple(reads),
         updates=(),
         writes=("out",),

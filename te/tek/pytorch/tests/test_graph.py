@@ -255,7 +255,7 @@ def test_a_module_whose_call_picks_its_graph_also_runs_without_it(device):
             return 2 * self.graphs[0](x + 1) if self.graphs else super().__call__(x)
 
     model, x = Picks(*make_model(device)), sample(device)[0]
-    expected = 2 * model(x + 1)
+    expected = 2 * model(x + 1).detach()
     model.graphs = make_graphed_callables((model,), (sample(device),), 1, _order=[1, -1])
     assert_same(model(x), expected)
     assert_same(model.eval()(x), expected)
