@@ -12,7 +12,8 @@ MAX_KEYS = 2**30
 #: A tile has at least this many elements, and a row longer than `_WIDEST` is read twice.
 _TILE, _WIDEST = 2048, 16384
 #: A warp's elements. Reading half, the causal softmax is bound by instructions, and fewer warps reduce a row in fewer.
-_PER_WARP, _PER_CAUSAL_WARP = 512, 2048
+#: That was measured for aligned rows of these widths. Unaligned ones would need up to 248 registers.
+_PER_WARP, _PER_CAUSAL_WARP, _CAUSAL_WIDTHS = 512, 2048, range(512, 8193)
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,11 @@ def plan_softmax(options: Softmax, inputs: Mapping[str, Array], arch: int) -> Pl
     shape = inputs.get("mask", inputs["x"]).shape
     steps = [math.prod(shape[axis + 1 : 3]) * (shape[axis] > 1) for axis in range(3)]
     sizes = {"rows": rows, "keys": keys, "heads": heads, "queries": queries}
+    few_warps = options.causal and "grad" not in inputs and keys % 16 == 0 and width in _CAUSAL_WIDTHS
     launch = Launch(
         "tek_kernels.softmax.kernel:softmax_kernel",
         grid=cdiv(rows, height),
-        warps=height * width // (_PER_CAUSAL_WARP if options.causal and "grad" not in inputs else _PER_WARP),
+        warps=height * width // (_PER_CAUSAL_WARP if few_warps else _PER_WARP),
         reads=tuple(reads),
         updates=(),
         writes=("out",),
