@@ -24,6 +24,8 @@ CASES = {
     "mask-by-head": ((2, 3, 7, 208), "float32", (1, 3, 1), False),
     "causal": ((1, 2, 80, 80), "bfloat16", None, True),
     "causal-odd": ((2, 1, 21, 150), "float32", None, True),
+    "causal-rows-in-a-warp": ((1, 1, 401, 400), "bfloat16", None, True),
+    "causal-a-warp-to-a-row": ((1, 1, 1040, 1040), "float16", None, True),
     "long": ((1, 1, 2, 16400), "bfloat16", (1, 1, 2), False),
 }
 
