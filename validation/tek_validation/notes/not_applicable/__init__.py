@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from tek_validation.inventory import Inventory
+from tek_validation.inventory import Inventory, is_drop_in
 
 FORMAT_VERSION = 1
 
@@ -22,7 +22,8 @@ def tables() -> dict[str, Mapping[str, str]]:
 
 def _is_of_tek(subject: Inventory) -> bool:
     """Somebody else's image is held to every bullet, even with tek in it, and so is NVIDIA's own library."""
-    if any("+tek" not in found.version for found in subject.components.get("transformer-engine", ())):
+    name = "transformer-engine"
+    if not all(is_drop_in(name, found.version) for found in subject.components.get(name, ())):
         return False
     return bool(subject.release or not subject.digest)
 
