@@ -28,11 +28,23 @@ CASES = {
     "causal-a-warp-to-a-row": ((1, 1, 1040, 1040), "float16", None, True),
     "long": ((1, 1, 2, 16400), "bfloat16", (1, 1, 2), False),
 }
+#: With those above, every width that has fewer warps, and the first that has not. Too slow for the interpreter.
+WIDE_CAUSAL = {
+    f"{keys}-{dtype}": ((1, 1, keys, keys), dtype, None, True)
+    for keys, dtype in (
+        (1024, "float32"),
+        (2048, "bfloat16"),
+        (4096, "float16"),
+        (4112, "float32"),
+        (8192, "bfloat16"),
+        (8208, "bfloat16"),
+    )
+}
 
 
 def problem(name):
     """The op's options and inputs, a gradient, and both results."""
-    (shape, dtype, mask_shape, causal), rng = CASES[name], np.random.default_rng(0)
+    (shape, dtype, mask_shape, causal), rng = (CASES | WIDE_CAUSAL)[name], np.random.default_rng(0)
     x, grad = (rng.normal(size=(2, *shape)) * 2).astype(NUMPY.dtype(dtype))
     inputs, hidden = {"x": x}, ~np.tri(*shape[2:], dtype=bool) & causal
     if mask_shape:
@@ -43,12 +55,15 @@ def problem(name):
     return Softmax(SCALE, causal), inputs, grad, (p, SCALE * p * (dp - (p * dp).sum(-1, keepdims=True)))
 
 
-def expect_close(evidence, got, want, dtype):
+def allowed(dtype):
     """The gradient reads the rounded result. An exponential's argument is up to 16."""
-    allowed = 2 * budgets.ROUNDOFF[dtype] + 32 * budgets.ROUNDOFF["float32"]
+    return 2 * budgets.ROUNDOFF[dtype] + 32 * budgets.ROUNDOFF["float32"]
+
+
+def expect_close(evidence, got, want, dtype):
     for key, x, y in zip(("out", "dlogits"), got, want, strict=True):
         assert x.dtype.name == dtype and not x[want[0] == 0].any()
-        evidence.error(key, relative_error(x, y), allowed)
+        evidence.error(key, relative_error(x, y), allowed(dtype))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -56,6 +71,17 @@ def test_op(target, name, evidence):
     options, inputs, grad, want = problem(name)
     out = target.run(SOFTMAX, options, **inputs)["out"]
     expect_close(evidence, (out, target.run(SOFTMAX, options, x=out, grad=grad)["out"]), want, CASES[name][1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WIDE_CAUSAL)
+def test_wide_causal(frontend, name, evidence):
+    """Row by row too, since the short rows at the top hold most of the norm."""
+    frontend.require_gpu()
+    (options, inputs, grad, want), dtype = problem(name), WIDE_CAUSAL[name][1]
+    out = frontend.run(SOFTMAX, options, **inputs)["out"]
+    expect_close(evidence, (out, frontend.run(SOFTMAX, options, x=out, grad=grad)["out"]), want, dtype)
+    evidence.error("the worst row", max(map(relative_error, out[0, 0], want[0][0, 0])), allowed(dtype))
 
 
 def test_a_nonfinite_logit_spoils_its_own_row_unless_it_is_hidden(target):
