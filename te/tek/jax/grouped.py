@@ -161,7 +161,8 @@ def layer_of(
     )
     k, n = kernel.shape[:0:-1] if transposed else kernel.shape[1:]
     default = jax.default_matmul_precision.value not in ("highest", "float32", "F32_F32_F32")
-    tf32 = x.dtype == jnp.float32 and (default if precision is None else precision != jax.lax.Precision.HIGHEST)
+    allowed = default if precision is None else precision != jax.lax.Precision.HIGHEST
+    tf32 = allowed and x.dtype == jnp.float32 and all(member is None for member in (q.x, q.kernel, q.dgrad))
     dtypes = dtypes_of(x, kernel, bias) + (jnp.dtype(x.dtype if dtype is None else dtype).name,)
     return Layer(len(kernel), len(x), k, n, dtypes, axes, transposed, tf32)
 

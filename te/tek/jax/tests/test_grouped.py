@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tek.common import recipe as recipes
+from tek.jax import grouped
 from tek.jax.dense import grouped_dense
 from tek.jax.flax import make_grouped_dense_cls
 from tek.jax.quantize import QuantizerFactory, ScalingMode, TensorUsage
@@ -231,3 +232,26 @@ def test_bad_arguments(changes, message):
     x, kernel, *_ = problem()
     with pytest.raises((TypeError, ValueError), match=message):
         grouped_dense(**{"x": x, "kernel": kernel, "group_sizes": SIZES} | changes)
+
+
+@pytest.mark.parametrize(
+    "recipe, tf32",
+    [
+        (None, [True] * 3),
+        (recipes.Float8CurrentScaling(backward_override="high_precision"), [False] * 2),
+        (recipes.CustomRecipe(_rounding), [False] * 3),
+    ],
+    ids=["unquantized", "override", "custom"],
+)
+def test_only_an_unquantized_layer_follows_jaxs_default_to_tf32(monkeypatch, recipe, tf32):
+    """A CPU has no TF32, so this reads what the GEMMs of FP32 values are asked for."""
+    asked, run = {}, grouped.run
+
+    def watched(op, options, **inputs):
+        if op is grouped.GROUPED_GEMM and "a_scale" not in inputs:
+            asked[options.form] = options.fast
+        return run(op, options, **inputs)
+
+    monkeypatch.setattr(grouped, "run", watched)
+    jax.eval_shape(functools.partial(passes, functools.partial(layer, precision=None)), *problem(), quantizers(recipe))
+    assert list(asked.values()) == tf32
