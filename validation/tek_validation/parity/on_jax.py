@@ -130,4 +130,4 @@ class Adapter(Frontend):
         return steps
 
     def release_memory(self) -> None:
-        gc.collect()  # XLA's allocator keeps the memory, for this process to use again
+        gc.collect()  # enough under the allocator that the full suite chooses

@@ -283,9 +283,9 @@ def test_memory_is_linear(frontend, name, backend, evidence):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """One sequence, repeated until the queries have more than 2^31 elements. The last copy is checked."""
-    frontend.require_gpu()
     if (free := torch.cuda.mem_get_info()[0] >> 30) < 24:
         pytest.skip(f"needs 24 GiB free on the GPU, and there are {free}")
     trial, copies = Trial(Case((128,), heads=(16, 1))), 2**14 + 1
@@ -293,6 +293,4 @@ def test_beyond_32_bit_offsets(frontend, evidence):
     out = DotProductAttention(16, 64, 1, qkv_format="bshd")(q, k, v)
     results = out.detach(), *torch.autograd.grad(out, leaves, trial.grad.cuda().repeat(copies, 1, 1))
     got = {name: x[-1:].cpu().double() for name, x in zip(("out", "dq", "dk", "dv"), results, strict=True)}
-    del q, k, v, leaves, out, results
-    frontend.release_memory()
     expect_close(evidence, got, trial.model(), budget("bfloat16"))

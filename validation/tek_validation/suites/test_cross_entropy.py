@@ -108,17 +108,14 @@ def test_bad_rows_are_not_finite_and_spoil_no_other(target):
 @pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct rows, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
     options, index = CrossEntropy(0.1, overwrite=True), np.arange(2**31 // 50257 + 26, dtype=np.int32) % 13
     logits, labels, upstream = draw(options, 13, 50257, "bfloat16")
-    try:
-        inputs = (frontend.put(x)[frontend.put(index)] for x in (logits, labels, upstream))
-        got = [frontend.get(x[-13:]) for x in both_ways(frontend.launch, options, *inputs)]
-        expect_near(evidence, options, got, *(x[index[-13:]] for x in (logits, labels, upstream)))
-    finally:
-        frontend.release_memory()
+    inputs = (frontend.put(x)[frontend.put(index)] for x in (logits, labels, upstream))
+    got = [frontend.get(x[-13:]) for x in both_ways(frontend.launch, options, *inputs)]
+    expect_near(evidence, options, got, *(x[index[-13:]] for x in (logits, labels, upstream)))
 
 
 @pytest.mark.parametrize(

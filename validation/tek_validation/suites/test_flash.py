@@ -8,7 +8,6 @@ import pytest
 from tek_kernels.arrays import NUMPY
 from tek_kernels.attention import ATTENTION, ATTENTION_BACKWARD, Attention
 from tek_kernels.hardware import ARCHITECTURES
-from tek_validation.gpus import find_driver
 from tek_validation.parity import budgets
 from tek_validation.parity.catalogue import case
 from tek_validation.parity.compare import expect_identical, relative_error
@@ -104,33 +103,28 @@ def _last_results(frontend, options, x, offsets, count):
 @pytest.mark.full
 @pytest.mark.gpu
 @PYTORCH
+@pytest.mark.usefixtures("large_gpu")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct sequences, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
-    if (memory := find_driver().gpus[0].memory_mib) < 39_000:
-        pytest.skip(f"needs a GPU with 39000 MiB, and this one has {memory}")
     few = frontend.put(Problem(Case(CAUSAL, (128,) * 13, (128,) * 13, heads=(4, 4), sizes=(128, 128))).inputs["q"])
     count = (2**31 // (128 * 4 * 128) // 13 + 2) * 13
     offsets = np.arange(count + 1, dtype=np.int32) * 128
-    try:
-        many = few[frontend.put(np.arange(count, dtype=np.int32) % 13)]
-        for options in (CAUSAL, THD, replace(CAUSAL, fp8=True)):
-            want = _last_results(frontend, options, few, offsets[:14], 13)
-            expect_identical(evidence, options.label, _last_results(frontend, options, many, offsets, 13), want)
-        x = many.reshape(1, -1, 1, 32)[:, :46_464]  # whose square is over 2^31
-        mask = x.new_zeros((x.shape[1],) * 2, dtype=bool)
-        mask[-128:] = many.reshape(-1)[: 128 * x.shape[1]].reshape(128, -1) > 0
-        whole, end = (
-            {
-                "out": frontend.get(
-                    frontend.launch(ATTENTION, Attention(), q=x[:, rows], k=x, v=x, mask=mask[rows])["out"][:, -128:]
-                )
-            }
-            for rows in (slice(None), slice(-128, None))
-        )
-        expect_identical(evidence, "mask", whole, end)
-    finally:
-        frontend.release_memory()
+    many = few[frontend.put(np.arange(count, dtype=np.int32) % 13)]
+    for options in (CAUSAL, THD, replace(CAUSAL, fp8=True)):
+        want = _last_results(frontend, options, few, offsets[:14], 13)
+        expect_identical(evidence, options.label, _last_results(frontend, options, many, offsets, 13), want)
+    x = many.reshape(1, -1, 1, 32)[:, :46_464]  # whose square is over 2^31
+    mask = x.new_zeros((x.shape[1],) * 2, dtype=bool)
+    mask[-128:] = many.reshape(-1)[: 128 * x.shape[1]].reshape(128, -1) > 0
+    whole, end = (
+        {
+            "out": frontend.get(
+                frontend.launch(ATTENTION, Attention(), q=x[:, rows], k=x, v=x, mask=mask[rows])["out"][:, -128:]
+            )
+        }
+        for rows in (slice(None), slice(-128, None))
+    )
+    expect_identical(evidence, "mask", whole, end)
 
 
 @pytest.mark.parametrize(

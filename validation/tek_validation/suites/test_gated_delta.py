@@ -6,7 +6,6 @@ import pytest
 from tek_kernels import host
 from tek_kernels.gated_delta import GATED_DELTA, GATED_DELTA_BACKWARD
 from tek_kernels.hardware import ARCHITECTURES
-from tek_validation.gpus import find_driver
 from tek_validation.parity.catalogue import case
 from tek_validation.parity.compare import expect_identical
 from tek_validation.parity.gated_delta import CASES, UPSTREAM, Case, both_ways, expect_near, model
@@ -15,7 +14,6 @@ from tek_validation.suites.test_compile import expect_builds
 pytestmark = pytest.mark.full
 TARGETS = pytest.mark.parametrize("target", ("interpreter", "pytorch"), indirect=True)
 PACKED = CASES["thd-32"]
-NEEDED_MIB = 39_000
 #: The known issue of NVIDIA's kernels.
 _NARROW = pytest.mark.claim("te-2.19", "0c6813bb00", differs="its own kernels give the right gradients at that size")
 CLAIMS = dict.fromkeys(("thd-32", "bshd-32-no-states"), _NARROW)
@@ -53,29 +51,23 @@ def test_nan_shows_and_stays_in_its_sequence(target, name, evidence):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+@pytest.mark.usefixtures("large_gpu")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct sequences, over and over, so that an offset which wraps around finds other values.
 
     The values are wide, so that only they and the scratch arrays of their shape need that much memory.
     """
-    frontend.require_gpu()
-    if (memory := find_driver().gpus[0].memory_mib) < NEEDED_MIB:
-        pytest.skip(f"needs a GPU with {NEEDED_MIB} MiB, and this one has {memory}")
     problem = Case("bshd", (128,) * 13, (32, 512), states=False)
     inputs, index = problem.inputs(), np.arange(2**31 // (128 * 2 * 512) + 26, dtype=np.int32) % 13
     del inputs["dout"]
-    try:
-        given = {name: frontend.put(x)[frontend.put(index)] for name, x in inputs.items()}
-        given["dout"], inputs["dout"] = given["v"], inputs["v"]
+    given = {name: frontend.put(x)[frontend.put(index)] for name, x in inputs.items()}
+    given["dout"], inputs["dout"] = given["v"], inputs["v"]
 
-        def launch(op, options, **arrays):
-            return {name: frontend.get(x[-13:]) for name, x in frontend.launch(op, options, **arrays).items()}
+    def launch(op, options, **arrays):
+        return {name: frontend.get(x[-13:]) for name, x in frontend.launch(op, options, **arrays).items()}
 
-        want = model(problem.options, {name: x[index[-13:]] for name, x in inputs.items()})
-        expect_near(evidence, problem, both_ways(launch, problem.options, given), want)
-    finally:
-        given = None
-        frontend.release_memory()
+    want = model(problem.options, {name: x[index[-13:]] for name, x in inputs.items()})
+    expect_near(evidence, problem, both_ways(launch, problem.options, given), want)
 
 
 @pytest.mark.parametrize("name", ("bshd-128", "keys-256", "float32-256"))

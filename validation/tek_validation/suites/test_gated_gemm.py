@@ -116,26 +116,21 @@ def test_many_tiles(frontend, name, evidence):
 
 @pytest.mark.full
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """Three distinct blocks of rows, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
     index = frontend.put(np.arange(2**31 // 4096 // 384 * 384 + 768, dtype=np.int32) % 384)
-    try:
-        for name in ("delayed", "delayed-backward", "block"):
-            options = replace(PROBLEMS[name][0], programs=132)
-            operands, rest = draw(options, 384, 4096, 128)
-            want = frontend.run(GATED_GEMM, options, **operands, **rest)
-            inputs = {key: frontend.put(x) for key, x in (operands | rest).items()}
-            inputs |= {key: inputs[key][index] for key in inputs.keys() & {"a_data", "x"}}
-            inputs |= {"a_scale": inputs["a_scale"][:, index]} if name == "block" else {}
-            got = frontend.launch(GATED_GEMM, options, **inputs)
-            got = {
-                key: got[key][:, -384:] if key == "col_data" else got[key][-384:] for key in want if "scale" not in key
-            }
-            got = {key: frontend.get(x) for key, x in got.items()}
-            expect_identical(evidence, name, got, {key: want[key] for key in got})
-    finally:
-        frontend.release_memory()
+    for name in ("delayed", "delayed-backward", "block"):
+        options = replace(PROBLEMS[name][0], programs=132)
+        operands, rest = draw(options, 384, 4096, 128)
+        want = frontend.run(GATED_GEMM, options, **operands, **rest)
+        inputs = {key: frontend.put(x) for key, x in (operands | rest).items()}
+        inputs |= {key: inputs[key][index] for key in inputs.keys() & {"a_data", "x"}}
+        inputs |= {"a_scale": inputs["a_scale"][:, index]} if name == "block" else {}
+        got = frontend.launch(GATED_GEMM, options, **inputs)
+        got = {key: got[key][:, -384:] if key == "col_data" else got[key][-384:] for key in want if "scale" not in key}
+        got = {key: frontend.get(x) for key, x in got.items()}
+        expect_identical(evidence, name, got, {key: want[key] for key in got})
 
 
 @pytest.mark.parametrize(

@@ -20,14 +20,12 @@ from tek_kernels.grouped_quantize import (
 )
 from tek_kernels.quantize import Output, Quantize
 from tek_kernels.spec import QuantSpec
-from tek_validation.gpus import find_driver
 from tek_validation.parity import budgets, samples
 from tek_validation.parity import grouped_casts as grouped
 from tek_validation.parity.casts import copy_of, expect_column_sums
 from tek_validation.parity.catalogue import DEFAULT_CASTS, OPTION_CASTS, Cast, case, nvfp4
 from tek_validation.parity.compare import expect_identical
 from tek_validation.parity.producers import normal
-from tek_validation.suites.test_huge import NEEDED_MIB
 from tek_validation.suites.test_producers import budget, expect_near
 
 targets = pytest.mark.parametrize(
@@ -224,13 +222,8 @@ def test_scaled_activation_without_groups(target, rows, backward, evidence):
 @pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+@pytest.mark.usefixtures("large_gpu")
 def test_beyond_32_bit_offsets(frontend, evidence):
-    frontend.require_gpu()
-    if (memory := find_driver().gpus[0].memory_mib) < NEEDED_MIB:
-        pytest.skip(f"needs a GPU with {NEEDED_MIB} MiB, and this one has {memory}")
-    try:
-        for spec in (CURRENT, BLOCK, SWIZZLED_FP4):
-            grouped.expect_huge_groups(evidence, frontend, spec, 2**31)
-        grouped.expect_huge_activation(evidence, frontend, 2**31)
-    finally:
-        frontend.release_memory()
+    for spec in (CURRENT, BLOCK, SWIZZLED_FP4):
+        grouped.expect_huge_groups(evidence, frontend, spec, 2**31)
+    grouped.expect_huge_activation(evidence, frontend, 2**31)

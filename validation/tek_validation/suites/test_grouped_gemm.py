@@ -111,23 +111,20 @@ def test_many_tiles(frontend, name, evidence):
 @pytest.mark.full
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["pytorch"], indirect=True)
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend):
     """Experts repeat with a period of three, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
-    try:
-        for name in HUGE:
-            few = replace(PROBLEMS[name], splits=(1024,) * 3, m=3 * 1024, n=1024, k=1024, programs=132)
-            times = 2**31 // (few.m * few.n) + 2
-            many = replace(few, splits=few.splits * times, m=few.m * times)
-            inputs = {name: frontend.put(x) for name, x in few.inputs(few.draw()).items()}
-            want = frontend.launch(GROUPED_GEMM, few.options, **inputs)["out"]
-            shapes = operand_arrays(many.options) | {"splits": Array((3 * times,), "int32")}
-            inputs = {name: repeated(x, shapes[name].shape, few.m, times) for name, x in inputs.items()}
-            got = frontend.launch(GROUPED_GEMM, many.options, **inputs)["out"]
-            assert all(part.equal(want) for part in got.view(times, *want.shape)), many.options.label
-            del inputs, got
-    finally:
-        frontend.release_memory()
+    for name in HUGE:
+        few = replace(PROBLEMS[name], splits=(1024,) * 3, m=3 * 1024, n=1024, k=1024, programs=132)
+        times = 2**31 // (few.m * few.n) + 2
+        many = replace(few, splits=few.splits * times, m=few.m * times)
+        inputs = {name: frontend.put(x) for name, x in few.inputs(few.draw()).items()}
+        want = frontend.launch(GROUPED_GEMM, few.options, **inputs)["out"]
+        shapes = operand_arrays(many.options) | {"splits": Array((3 * times,), "int32")}
+        inputs = {name: repeated(x, shapes[name].shape, few.m, times) for name, x in inputs.items()}
+        got = frontend.launch(GROUPED_GEMM, many.options, **inputs)["out"]
+        assert all(part.equal(want) for part in got.view(times, *want.shape)), many.options.label
+        del inputs, got
 
 
 def repeated(x, shape, rows, times):

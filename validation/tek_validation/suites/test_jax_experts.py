@@ -7,7 +7,6 @@ import pytest
 
 from tek.common.scheme import resolve
 from tek_kernels.arrays import NUMPY
-from tek_validation.gpus import find_driver
 from tek_validation.parity import budgets
 from tek_validation.parity.casts import expect_column_sums
 from tek_validation.parity.catalogue import DEFAULT_RECIPES, NO_SLOW_FALLBACK, RECIPES, deterministic
@@ -17,7 +16,6 @@ from tek_validation.parity.problems import uneven_problem
 from tek_validation.parity.recordings import CALLS, recorded_call
 from tek_validation.parity.targets import Batch, open_frontend
 from tek_validation.suites.test_frontends import ALIKE
-from tek_validation.suites.test_huge import NEEDED_MIB
 
 pytestmark = [pytest.mark.full, NO_SLOW_FALLBACK, pytest.mark.parametrize("frontend", ["jax"], indirect=True)]
 
@@ -161,16 +159,11 @@ def test_same_block_as_pytorch(frontend, experts, pytorch, model, name, evidence
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("large_gpu")
 def test_beyond_32_bit_offsets(frontend, experts, evidence):
     """A prime number of distinct tokens, over and over. Their amaxes are those of one copy, and so are their codes."""
-    frontend.require_gpu()
-    if (memory := find_driver().gpus[0].memory_mib) < NEEDED_MIB:
-        pytest.skip(f"needs a GPU with {NEEDED_MIB} MiB, and this one has {memory}")
     arrays, recipe = block_problem("bfloat16", 13, 4096, 128)[0], RECIPES["current"]
     copies = 2**31 // (arrays["x"].size * BLOCK["num_experts_per_tok"]) + 9
-    try:
-        got, want = (experts.last_tokens(frontend, recipe, arrays, count, BLOCK) for count in (copies, 1))
-    finally:
-        frontend.release_memory()
+    got, want = (experts.last_tokens(frontend, recipe, arrays, count, BLOCK) for count in (copies, 1))
     for key in want:
         evidence.error(key, relative_error(got[key], want[key]), 2 * budgets.gemm(2**19, "bfloat16", narrow=True))

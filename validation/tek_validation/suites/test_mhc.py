@@ -84,9 +84,9 @@ def test_latent_rope(target, name, transposed, evidence):
 
 @PYTORCH
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct tokens, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
     few, width = 13, 4096
 
     def expect_last(name, op, options, inputs, by_token, compared):
@@ -98,16 +98,13 @@ def test_beyond_32_bit_offsets(frontend, evidence):
         got = {key: frontend.get(large[key][-len(small[key]) :]) for key in compared(small)}
         expect_identical(evidence, name, got, {key: frontend.get(small[key]) for key in got})
 
-    try:
-        for name, call in hyper.mixing_calls(few, width, "bfloat16", False).items():
-            for backward in (False, True) if "x" in call.arrays else ():
-                inputs = call.inputs(backward)
-                expect_last(name, call.op, call.options, inputs, inputs.keys() - {"phi"}, lambda r: r.keys() - {"dphi"})
-        inputs = hyper.draw(hyper.rope_arrays((few, 1, 128, 192), 64))
-        expect_last("rope", MLA_ROPE, Latent(False, hyper.MXFP8), inputs, inputs, lambda _: ("row_data", "row_scale"))
-        expect_last("transposed rope", MLA_ROPE, Latent(True, Output()), inputs, inputs, list)
-    finally:
-        frontend.release_memory()
+    for name, call in hyper.mixing_calls(few, width, "bfloat16", False).items():
+        for backward in (False, True) if "x" in call.arrays else ():
+            inputs = call.inputs(backward)
+            expect_last(name, call.op, call.options, inputs, inputs.keys() - {"phi"}, lambda r: r.keys() - {"dphi"})
+    inputs = hyper.draw(hyper.rope_arrays((few, 1, 128, 192), 64))
+    expect_last("rope", MLA_ROPE, Latent(False, hyper.MXFP8), inputs, inputs, lambda _: ("row_data", "row_scale"))
+    expect_last("transposed rope", MLA_ROPE, Latent(True, Output()), inputs, inputs, list)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES, ids="sm_{}".format)

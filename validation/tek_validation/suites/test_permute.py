@@ -120,25 +120,21 @@ def test_a_wrong_map_stays_within_the_arrays(target):
     "form, tokens, experts, hidden",
     [("mask", 2**19 + 9, 1, 4096), ("mask", 2**20 + 9, 2048, 16), ("index", 2**19 + 9, 1, 4096)],
 )
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, form, tokens, experts, hidden):
     """Of the tokens and the rows, or of the routing and its map. Odd tokens go to an earlier expert than even ones."""
     import torch
 
-    frontend.require_gpu()
     number, op = torch.arange(tokens, device="cuda"), MASK_MAP if form == "mask" else INDEX_MAP
     x = frontend.put(routing.normal(0, "bfloat16", 1009, hidden))[number % 1009]
     ids = (max(experts, 2) - 1 - number % 2)[:, None]
     given = ids == torch.arange(max(experts, 2), device="cuda") if form == "mask" else ids
-    try:
-        made = frontend.launch(op, Layout(tokens + 70), routing=given)
-        route = {"row_id_map": made["row_id_map"]}
-        rows = frontend.launch(PERMUTE, Move(form), x=x, **route, used=made["used"])["out"]
-        assert torch.equal(rows[tokens - 100 : tokens], x[::2][-100:]) and torch.equal(rows[:100], x[1::2][:100])
-        assert not rows[tokens:].any()
-        assert torch.equal(frontend.launch(UNPERMUTE, Move(form), x=rows, **route)["out"], x)
-    finally:
-        x = given = made = route = rows = None
-        frontend.release_memory()
+    made = frontend.launch(op, Layout(tokens + 70), routing=given)
+    route = {"row_id_map": made["row_id_map"]}
+    rows = frontend.launch(PERMUTE, Move(form), x=x, **route, used=made["used"])["out"]
+    assert torch.equal(rows[tokens - 100 : tokens], x[::2][-100:]) and torch.equal(rows[:100], x[1::2][:100])
+    assert not rows[tokens:].any()
+    assert torch.equal(frontend.launch(UNPERMUTE, Move(form), x=rows, **route)["out"], x)
 
 
 def test_any_nonzero_number_is_a_route(target, evidence):

@@ -176,9 +176,9 @@ def gradient_inputs(norm, inputs):
 
 @pytest.mark.full
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct rows, over and over. The last rows must equal those of a small matrix."""
-    frontend.require_gpu()
     cols, period, spec = 4096, 131, QuantSpec("delayed")
     index, state = np.arange(2**31 // cols + 256, dtype=np.int32) % period, samples.cast_state(spec)
     runs = [(NORM_GRADIENT, NormGradient(LAYER), gradient_inputs(LAYER, Maker(LAYER).inputs(period, cols, "bfloat16")))]
@@ -194,17 +194,14 @@ def test_beyond_32_bit_offsets(frontend, evidence):
         ends = {name: x[:, -128:] if name in ("stats", "col_data") else x[-128:] for name, x in results if x.ndim == 2}
         return {name: frontend.get(x) for name, x in ends.items()}
 
-    try:
-        for op, options, inputs in runs:
-            got, want = (last_rows(op, options, inputs, rows) for rows in (index, index[-128:]))
-            expect_identical(evidence, f"{op.name} {options.label}", got, want)
-        x = frontend.put(np.ones((1, cols), "bfloat16"))[frontend.put(index * 0)]
-        last = frontend.get(
-            frontend.launch(DROPOUT, Dropout(0.5), x=x, seed=frontend.put(samples.SEED), residual=x)["out"][-1]
-        )
-        assert np.unique(last).tolist() == [1, 3], "dropout left its last row unwritten"
-    finally:
-        frontend.release_memory()
+    for op, options, inputs in runs:
+        got, want = (last_rows(op, options, inputs, rows) for rows in (index, index[-128:]))
+        expect_identical(evidence, f"{op.name} {options.label}", got, want)
+    x = frontend.put(np.ones((1, cols), "bfloat16"))[frontend.put(index * 0)]
+    last = frontend.get(
+        frontend.launch(DROPOUT, Dropout(0.5), x=x, seed=frontend.put(samples.SEED), residual=x)["out"][-1]
+    )
+    assert np.unique(last).tolist() == [1, 3], "dropout left its last row unwritten"
 
 
 @pytest.mark.parametrize(

@@ -98,24 +98,21 @@ def test_nonfinite_values_and_positions_outside_the_table(target):
 
 @pytest.mark.full
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct sequences, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
     problem = Problem(Rope(32, 128, 8, grouped=True, tensor_format="bshd"), (4,) * 13, (128, 128))
     index, tables = np.arange(2**31 // (4 * 32 * 128) + 26, dtype=np.int32) % 13, problem.tables()
-    try:
-        for op, given in directions(problem):
-            inputs = {name: frontend.put(x)[frontend.put(index)] for name, x in given.items()}
-            got = frontend.launch(op, problem.options, **inputs, **{k: frontend.put(x) for k, x in tables.items()})
-            for name, want in model(problem, tables, given).items():
-                expect_rotated(evidence, name, frontend.get(got[name][-13:]), want[index[-13:]])
-            del got
-        options = MergeCast(problem.options, Output(Quantize(DELAYED)))
-        state = {name: frontend.put(x) for name, x in (tables | samples.cast_state(DELAYED)).items()}
-        last = frontend.get(frontend.launch(ROPE_MERGE_CAST, options, **inputs, **state)["out"][-4 * 13 :])
-        expect_rotated(evidence, "out", last.reshape(want.shape), want[index[-13:]])
-    finally:
-        frontend.release_memory()
+    for op, given in directions(problem):
+        inputs = {name: frontend.put(x)[frontend.put(index)] for name, x in given.items()}
+        got = frontend.launch(op, problem.options, **inputs, **{k: frontend.put(x) for k, x in tables.items()})
+        for name, want in model(problem, tables, given).items():
+            expect_rotated(evidence, name, frontend.get(got[name][-13:]), want[index[-13:]])
+        del got
+    options = MergeCast(problem.options, Output(Quantize(DELAYED)))
+    state = {name: frontend.put(x) for name, x in (tables | samples.cast_state(DELAYED)).items()}
+    last = frontend.get(frontend.launch(ROPE_MERGE_CAST, options, **inputs, **state)["out"][-4 * 13 :])
+    expect_rotated(evidence, "out", last.reshape(want.shape), want[index[-13:]])
 
 
 @pytest.mark.parametrize(

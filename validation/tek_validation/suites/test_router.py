@@ -68,9 +68,9 @@ def test_balance(target, shape, dtype, total, evidence):
 @PYTORCH
 @pytest.mark.full
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct tokens, over and over, so that an offset which wraps around finds other values."""
-    frontend.require_gpu()
     few, options = frontend.put(normal(0, "bfloat16", 13, 256)), Router(2, "sigmoid")
     counts, one = frontend.put(np.arange(256)), frontend.put(np.ones(1, np.float16))
 
@@ -84,10 +84,7 @@ def test_beyond_32_bit_offsets(frontend, evidence):
         dprobs = frontend.launch(BALANCE_GRADIENT, Balance(1.0, len(logits)), upstream=one, counts=counts)["dprobs"]
         return loss, made | {"dprobs": frontend.get(dprobs[-13:])}
 
-    try:
-        (loss, got), (small_loss, want) = last(2**31 // few.numel() + 2), last(1)
-    finally:
-        frontend.release_memory()
+    (loss, got), (small_loss, want) = last(2**31 // few.numel() + 2), last(1)
     expect_identical(evidence, "the last tokens", got, want)
     evidence.error("loss", relative_error(loss, small_loss), 2 * budgets.ROUNDOFF["bfloat16"])
 

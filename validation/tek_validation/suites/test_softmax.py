@@ -112,13 +112,13 @@ def test_function(frontend, name, evidence):
 
 @JAX
 @pytest.mark.gpu
+@pytest.mark.usefixtures("in_turn")
 def test_beyond_32_bit_offsets(frontend, evidence):
     """A prime number of distinct rows, over and over, so that an offset which wraps around finds other values."""
     import jax
 
     from tek.jax.runner import run
 
-    frontend.require_gpu()
     few, options = frontend.put(problem("causal")[1]["x"][:, :1, :13, :64]), Softmax(SCALE)
 
     def last(few, copies):
