@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import subjaxprs
 
 from tek.common import recipe as recipes
 from tek.jax.dense import dense
@@ -87,10 +88,16 @@ def amax(*arrays):
     return max(np.abs(np.asarray(a)).max() for a in arrays)
 
 
+def count_calls(jaxpr, *names):
+    """tek's calls whose names start so. A jaxpr's text will not do: it prints a repeated part only once."""
+    own = sum(str(eqn.params.get("call")).startswith(names) for eqn in jaxpr.eqns)
+    return own + sum(count_calls(inner, *names) for inner in subjaxprs(jaxpr))
+
+
 def python_on_cpus(*arguments, devices=1):
     """What a new Python process prints. A process chooses its devices once, and this one may have done so."""
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # nearly all of its time goes to compiling
     child = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0, child.stderr
+    assert child.returncode == 0, f"exit status {child.returncode}\n{child.stderr}"
     return child.stdout

@@ -119,7 +119,7 @@ def test_the_gated_gemm_gives_what_the_library_and_the_activation_give(recipe, m
     expected = step(blocks.mlp, weights, sets(recipe))
     monkeypatch.setattr(chain, "is_faster", lambda *_, **__: True)
     program = jax.make_jaxpr(functools.partial(blocks.passes, blocks.mlp))(weights, sets(recipe))
-    assert str(program).count("call=gated gemm") == 2
+    assert support.count_calls(program, "gated gemm") == 2
     assert_close(step(blocks.mlp, weights, sets(recipe)), expected, 1e-2)  # two roundings to BF16, and their recasts
 
 
@@ -147,7 +147,7 @@ def test_a_policy_that_keeps_the_first_product_spares_its_gemm(gated, monkeypatc
     def gemms(policy):
         block = jax.checkpoint(blocks.mlp, policy=policy) if policy else blocks.mlp
         program = jax.make_jaxpr(functools.partial(blocks.passes, block))(weights, sets(DELAYED))
-        return sum(str(program).count(call) for call in ("call=gated gemm", "call=_Product"))
+        return support.count_calls(program, "gated gemm", "_Product")
 
     assert gemms(POLICIES.nothing_saveable) > gemms(None)
     assert gemms(POLICIES.save_only_these_names("ffn1")) == gemms(OFFLOAD) == gemms(None)
@@ -169,9 +169,9 @@ def test_scan_remat_offload_and_vmap_change_no_number():
 
 def test_frozen_weights_get_no_column_copy_and_no_product():
     w, q = blocks.mlp_weights(), sets(CURRENT)
-    program = str(jax.make_jaxpr(jax.grad(lambda x: blocks.mlp(w | {"x": x}, q).sum()))(w["x"]))
-    everything = str(jax.make_jaxpr(functools.partial(blocks.passes, blocks.mlp))(w, q))
-    assert 6 * program.count("call=_Product") == 4 * everything.count("call=_Product") > 0
+    program = jax.make_jaxpr(jax.grad(lambda x: blocks.mlp(w | {"x": x}, q).sum()))(w["x"])
+    everything = jax.make_jaxpr(functools.partial(blocks.passes, blocks.mlp))(w, q)
+    assert 6 * support.count_calls(program, "_Product") == 4 * support.count_calls(everything, "_Product") > 0
 
 
 @pytest.mark.parametrize("function", [lambda x: layernorm(x, x[0], None, "rmsnorm"), lambda x: activation(x, ["gelu"])])

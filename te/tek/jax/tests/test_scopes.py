@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 
@@ -10,5 +12,5 @@ def test_casts_and_gemms_carry_the_scopes_that_xla_names_its_nvtx_ranges_by():
     with te.autocast(enabled=True, recipe=DelayedScaling()):
         variables = jax.eval_shape(model.init, jax.random.key(0), x)
         text = jax.jit(model.apply).lower(variables, x).as_text(debug_info=True)
-    assert "DenseGeneral/tek.quantize" in text
-    assert "DenseGeneral/tek.gemm" in text
+    # JAX 0.11.2 names an inlined `jit` too.
+    assert {"quantize", "gemm"} <= set(re.findall(r"DenseGeneral/(?:jit\(bind\)/)?tek\.(\w+)", text))

@@ -15,6 +15,7 @@ from tek.jax.tests.support import (
     NVFP4,
     assert_equal,
     assert_same,
+    count_calls,
     layer,
     passes,
     problem,
@@ -81,5 +82,5 @@ def test_vmap_over_models_keeps_their_states_apart():
 def test_a_checkpoint_name_saves_the_casts_from_being_recomputed(saved, casts):
     q = QuantizerFactory.create_set(fp8_recipe=CURRENT, checkpoint_name="quantized")
     recomputed = jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(saved))
-    program = str(jax.make_jaxpr(functools.partial(passes, recomputed))(*problem(), q))
-    assert program.count("call=quantize") == casts
+    program = jax.make_jaxpr(functools.partial(passes, recomputed))(*problem(), q)
+    assert count_calls(program, "quantize") == casts
