@@ -105,6 +105,31 @@ def test_the_full_suite_and_a_keyword_select_by_id(tmp_path):
     assert list(checks) == ["a/sizes[small]", "a/sizes[large]"]
 
 
+TURNS = """
+    from unittest.mock import Mock
+    from tek_validation.suites.conftest import in_turn, pytest_configure
+
+    @pytest.fixture
+    def frontend(): return Mock()
+"""
+LARGE = """
+    @pytest.mark.parametrize("number", range(4))
+    def test_large(number, in_turn, worker_id, evidence):
+        start = time.time()
+        time.sleep(0.3)
+        evidence.note(span=[start, time.time()], worker=worker_id, allocator=os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"])
+"""
+
+
+def test_large_checks_take_turns_and_jax_gives_their_memory_back(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_ALLOCATOR", raising=False)
+    stage = Stage("parity", write_files(tmp_path, conftest=TURNS, test_a=LARGE))
+    facts = [check.facts for check in run_stage(stage, Selection("full"), workers=2).checks]
+    assert {(own["worker"], own["allocator"]) for own in facts} == {("gw0", "platform"), ("gw1", "platform")}
+    moments = [moment for span in sorted(own["span"] for own in facts) for moment in span]
+    assert len(moments) == 8 and moments == sorted(moments)
+
+
 def test_the_users_surroundings_change_nothing(tmp_path, monkeypatch):
     write_files(tmp_path, conftest="raise SystemExit('conftest')", pytest="raise SystemExit('shadowed')")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --collect-only\n")
