@@ -14,7 +14,7 @@ import torch
 import tek.pytorch as te
 from tek.pytorch import rng
 from tek.pytorch.attention import cudnn_graphs
-from tek.pytorch.optimizers import FusedAdam
+from tek.pytorch.optimizers import FusedAdam, tables
 from tek.pytorch.tests import recorder
 from tek.pytorch.tests.support import RECIPES, WIDTH, assert_same, batch, inside, results, train
 from tek_kernels import compiler
@@ -132,6 +132,8 @@ def test_2000_steps_of_varying_length_neither_grow_nor_compile(device, name):
         for _ in range(steps):
             packed_step(layer, recipe, optimizer, [draw.randint(1, 1024) for _ in range(draw.randint(1, 12))], device)
         torch.cuda.synchronize()
+        assert tables._queued.cache_info().maxsize == 2048
+        tables._queued.cache_clear()  # no warm-up fills it: that goes only as fast as the gradients' addresses change
         gc.collect()
         built = (
             compiler.compile_variant.cache_info().misses,
