@@ -88,10 +88,16 @@ def amax(*arrays):
     return max(np.abs(np.asarray(a)).max() for a in arrays)
 
 
+def equations(jaxpr):
+    """At any depth. A jaxpr's text will not do: it prints a repeated part only once."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
 def count_calls(jaxpr, *names):
-    """tek's calls whose names start so. A jaxpr's text will not do: it prints a repeated part only once."""
-    own = sum(str(eqn.params.get("call")).startswith(names) for eqn in jaxpr.eqns)
-    return own + sum(count_calls(inner, *names) for inner in subjaxprs(jaxpr))
+    """tek's calls whose names start so."""
+    return sum(str(eqn.params.get("call")).startswith(names) for eqn in equations(jaxpr))
 
 
 def python_on_cpus(*arguments, devices=1):

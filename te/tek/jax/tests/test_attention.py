@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import subjaxprs
 
 import tek
 import tek.jax as te
@@ -30,7 +29,7 @@ from tek.jax.tests.attention_support import (
     run,
     visible,
 )
-from tek.jax.tests.support import assert_close, assert_equal, error
+from tek.jax.tests.support import assert_close, assert_equal, equations, error
 
 PACKED = functools.partial(attend, **THD)
 SHARED = {"bias": (1, HEADS, TOKENS, TOKENS), "sink": (1, HEADS, 1, 1)}
@@ -112,8 +111,7 @@ def test_vmap_and_scan_give_what_separate_calls_do(shapes):
 
 def calls(jaxpr, direction):
     """The equations of one of attention's passes, at any depth."""
-    found = [eqn for eqn in jaxpr.eqns if str(eqn.params.get("call")).endswith(direction)]
-    return found + [eqn for inner in subjaxprs(jaxpr) for eqn in calls(inner, direction)]
+    return [eqn for eqn in equations(jaxpr) if str(eqn.params.get("call")).endswith(direction)]
 
 
 def forward_passes(function, policy):
