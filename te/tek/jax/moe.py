@@ -146,8 +146,10 @@ def _across(block: _Block, x: jax.Array, gate: jax.Array, bias: Any, experts: _E
     """Each rank takes an equal run of the tokens, the last ones padded."""
     ranks, tokens, whole = block.ranks, math.prod(x.shape[:-1]), PartitionSpec()
     rows, real = x.reshape(tokens, x.shape[-1]), None
-    # Even if there are none: Shardy crashes in JAX 0.11.2 on a `shard_map` of this block with empty rows.
-    if spare := -tokens % ranks.visible if tokens or ranks.inside else ranks.visible:
+    spare = -tokens % ranks.visible
+    if not tokens and not ranks.inside:
+        spare = ranks.visible  # Shardy crashes in JAX 0.11.2 on a `shard_map` of this block with empty rows
+    if spare:
         rows, real = jnp.pad(rows, ((0, spare), (0, 0))), jnp.arange(tokens + spare)[:, None] < tokens
     own, held = PartitionSpec(ranks.axes or None), PartitionSpec(ranks.expert or None)
     specs = jax.tree.map(lambda leaf: held if jnp.issubdtype(leaf.dtype, jnp.floating) else whole, experts)
