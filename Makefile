@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/installed-$(STACK)
 # Every worker holds a framework, and on a GPU a context too, so more of them only use up memory.
 TEST_ENV := OMP_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 # As the parity suites' conftest.py does, which is too late here: other tests have started JAX by then.
-TEST_ENV += $(if $(findstring full,$(ARGS)),XLA_PYTHON_CLIENT_ALLOCATOR=platform)
+TEST_ENV += $(if $(findstring full,$(ARGS)),XLA_PYTHON_CLIENT_ALLOCATOR=$(or $(XLA_PYTHON_CLIENT_ALLOCATOR),platform))
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: validate doctor dropin image nightly lock test lint format install
